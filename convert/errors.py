@@ -1,0 +1,60 @@
+"""Every exception that the library raises on purpose."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SHOWN_PROBLEMS = 40
+
+
+class GgufsmithError(Exception):
+    """Base class. Each of `problems` names a cause and what to do about it."""
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return tuple(map(str, self.args))
+
+    def __str__(self) -> str:
+        problems = self.problems
+        if len(problems) == 1:
+            return problems[0]
+        lines = [f"{len(problems)} problems:", *(f"  - {problem}" for problem in problems[:_SHOWN_PROBLEMS])]
+        if len(problems) > _SHOWN_PROBLEMS:
+            lines.append(f"  ... and {len(problems) - _SHOWN_PROBLEMS} more")
+        return "\n".join(lines)
+
+
+class UsageError(GgufsmithError, ValueError):
+    """An argument is wrong, or two of them conflict."""
+
+
+class SourceError(GgufsmithError):
+    """An input is missing, damaged or disagrees with itself."""
+
+
+class UnsupportedError(GgufsmithError):
+    """An input is valid, but we cannot convert it or the engine would run it wrongly."""
+
+
+class WeightError(SourceError):
+    """A weight or an activation is not finite, or overflows the type asked for."""
+
+
+class NetworkError(GgufsmithError):
+    """The hub or a cluster refused, or stayed out of reach."""
+
+
+class OutputError(GgufsmithError):
+    """The output cannot be written, or the machine lacks the room or memory for the job."""
+
+
+@contextmanager
+def reported_as(
+    ours: type[GgufsmithError], *theirs: type[Exception], about: str | None = None
+) -> Iterator[None]:
+    """Turns the errors of a lower layer, which cannot import these classes, into `ours`."""
+    try:
+        yield
+    except GgufsmithError:
+        raise
+    except theirs as error:
+        raise ours(f"{about}: {error}" if about else str(error)) from error

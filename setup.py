@@ -1,0 +1,43 @@
+"""Maps the three source folders into one package and declares its C extensions."""
+
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+ROOTS = {"ggufsmith": "convert", "ggufsmith.archs": "archs", "ggufsmith.quant": "quant"}
+C_SOURCE = Path("quant/csrc")
+WINDOWS = sys.platform == "win32"
+# No contraction and no fast-math, so that every CPU gives the same bytes.
+FLAGS = (
+    ["/O2", "/std:c11", "/fp:precise"]
+    if WINDOWS
+    else ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
+)
+
+
+def extension(folder: Path) -> Extension:
+    return Extension(
+        f"ggufsmith.quant._{folder.name}",
+        sources=sorted(path.as_posix() for path in folder.glob("*.c")),
+        depends=sorted(path.as_posix() for path in C_SOURCE.rglob("*.h")),
+        include_dirs=[C_SOURCE.as_posix()],
+        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        extra_compile_args=FLAGS,
+        libraries=[] if WINDOWS else ["m", "pthread"],
+        py_limited_api=True,
+    )
+
+
+setup(
+    package_dir=ROOTS,
+    packages=[
+        ".".join((package, *marker.parent.relative_to(root).parts))
+        for package, root in ROOTS.items()
+        for marker in sorted(Path(root).rglob("__init__.py"))
+    ],
+    package_data={"": ["py.typed", "*.pyi", "*.toml", "*.json", "*/*.toml", "*/*.json"]},
+    include_package_data=False,
+    ext_modules=[extension(module.parent) for module in sorted(C_SOURCE.glob("*/module.c"))],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
