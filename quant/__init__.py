@@ -1,0 +1,1 @@
+"""Block formats and their kernels. Nothing here knows about checkpoints or files."""
