@@ -1,0 +1,141 @@
+"""The small files beside the weights: config, tokenizer, chat templates, model card."""
+
+import json
+from abc import ABC, abstractmethod
+from builtins import bytes as Bytes
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ggufsmith.errors import SourceError, reported_as
+
+# The largest published tokenizer.json has about 35 MB.
+MAX_FILE_BYTES = 256 << 20
+MAX_JSON_DEPTH = 64
+TEMPLATE_FOLDER = "additional_chat_templates"
+
+
+class Files(ABC):
+    """Files by name, wherever they are. Each reader gives None for a file that is absent."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Sorted names of the top level and of the folder of chat templates."""
+
+    @abstractmethod
+    def bytes(self, name: str) -> Bytes | None: ...
+
+    @abstractmethod
+    def describe(self, name: str) -> str:
+        """How a message names this file."""
+
+    def text(self, name: str) -> str | None:
+        data = self.bytes(name)
+        return None if data is None else decode_text(data, self.describe(name))
+
+    def json(self, name: str) -> Any:
+        data = self.bytes(name)
+        return None if data is None else decode_json(data, self.describe(name))
+
+    def json_object(self, name: str) -> dict[str, Any] | None:
+        """As `json`, for a file that must hold an object of bounded depth."""
+        data = self.bytes(name)
+        return None if data is None else decode_json_object(data, self.describe(name))
+
+
+class FolderFiles(Files):
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+
+    def names(self) -> list[str]:
+        with reported_as(SourceError, OSError, about=f"cannot list {self.path}"):
+            entries = [*self.path.iterdir(), *self.path.glob(f"{TEMPLATE_FOLDER}/*")]
+            return sorted(entry.relative_to(self.path).as_posix() for entry in entries if entry.is_file())
+
+    def bytes(self, name: str) -> Bytes | None:
+        path = self.path / name
+        with reported_as(SourceError, OSError, about=f"cannot read {path}"):
+            return read_bytes(path) if path.is_file() or path.is_symlink() else None
+
+    def describe(self, name: str) -> str:
+        return str(self.path / name)
+
+
+class MemoryFiles(Files):
+    def __init__(self, contents: Mapping[str, Bytes]) -> None:
+        self._contents = dict(contents)
+
+    def names(self) -> list[str]:
+        return sorted(self._contents)
+
+    def bytes(self, name: str) -> Bytes | None:
+        return self._contents.get(name)
+
+    def describe(self, name: str) -> str:
+        return name
+
+
+def read_bytes(path: str | Path) -> Bytes:
+    path = Path(path)
+    if path.is_symlink() and not path.exists():
+        raise SourceError(f"{path} is a link to a file that is gone; copy or download it again")
+    with reported_as(SourceError, OSError, about=f"cannot read {path}"), path.open("rb") as file:
+        check_small(path.stat().st_size, str(path))
+        data = file.read()
+    refuse_lfs_pointer(data, str(path))
+    return data
+
+
+def read_text(path: str | Path) -> str:
+    return decode_text(read_bytes(path), str(path))
+
+
+def read_json(path: str | Path) -> Any:
+    return decode_json(read_bytes(path), str(path))
+
+
+def check_small(size: int, where: str) -> None:
+    if size > MAX_FILE_BYTES:
+        raise SourceError(f"{where} has {size:,} bytes, and the limit for such a file is {MAX_FILE_BYTES:,}")
+
+
+def refuse_lfs_pointer(start: Bytes, where: str) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise SourceError(f"{where} is a git-lfs pointer, not the file itself; run `git lfs pull` there")
+
+
+def decode_text(data: Bytes, where: str) -> str:
+    """Unicode text as Python reads a text file: without a byte order mark, and with plain newlines."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise SourceError(f"{where} is not Unicode text ({error}); save it as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_json(data: Bytes, where: str) -> Any:
+    try:
+        return json.loads(data)
+    except UnicodeDecodeError as error:
+        raise SourceError(f"{where} is not Unicode text ({error}); save it as UTF-8") from error
+    except ValueError as error:
+        raise SourceError(f"{where} is not valid JSON ({error}); mend it or download it again") from error
+    except RecursionError:
+        raise _too_deep(where) from None
+
+
+def decode_json_object(data: Bytes, where: str) -> dict[str, Any]:
+    value = decode_json(data, where)
+    if not isinstance(value, dict):
+        raise SourceError(f"{where} must hold a JSON object, not {json.dumps(value)[:40]}")
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+        if not level:
+            return value
+    raise _too_deep(where)
+
+
+def _too_deep(where: str) -> SourceError:
+    return SourceError(f"{where} is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
