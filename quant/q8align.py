@@ -1,0 +1,114 @@
+"""q8align: 8-bit blocks of two rows interleaved for a 2x2 tile multiply, and their form in a GGUF file."""
+
+from collections.abc import Mapping
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.quant.errors import NonFiniteError, QuantError
+
+NAME: Final = "q8align"
+VERSION: Final = 1
+BLOCK: Final = 32
+# A merged block has four scales for two rows of 32.
+COLUMNS_PER_SCALE: Final = 16
+ALIGNMENT: Final = 64
+LAYOUT_KEY: Final = "ggufsmith.expert_layout"
+VERSION_KEY: Final = "ggufsmith.expert_layout_version"
+METADATA: Final[Mapping[str, str | int]] = {
+    "general.alignment": ALIGNMENT,
+    LAYOUT_KEY: NAME,
+    VERSION_KEY: VERSION,
+}
+
+_VALUES = ".q8a_values"
+_SCALES = ".q8a_scales"
+
+
+def plane_names(name: str) -> tuple[str, str]:
+    """The names of the I8 value plane and the F32 scale plane that stand for tensor `name`."""
+    return name + _VALUES, name + _SCALES
+
+
+def joined_name(plane: str) -> str | None:
+    """The usual name of the tensor that `plane` is a part of, or None if it is not a plane."""
+    return plane.rpartition(".")[0] if plane.endswith((_VALUES, _SCALES)) else None
+
+
+def plane_shapes(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of the two planes of a matrix, or of a stack of them."""
+    if len(shape) < 2:
+        raise QuantError(f"q8align holds matrices, not arrays of shape {shape}")
+    if shape[-2] % 2:
+        raise QuantError(f"q8align pairs rows, so it needs an even number of them, not {shape[-2]}")
+    if shape[-1] % BLOCK:
+        raise QuantError(f"q8align needs rows that divide into blocks of {BLOCK}, not {shape[-1]} values")
+    return shape, (*shape[:-1], shape[-1] // COLUMNS_PER_SCALE)
+
+
+def check_version(metadata: Mapping[str, object]) -> bool:
+    """Whether a file's experts are q8align. Raises QuantError for a layout or version that we do not know."""
+    layout, version = metadata.get(LAYOUT_KEY), metadata.get(VERSION_KEY)
+    if layout is None and version is None:
+        return False
+    if not isinstance(layout, str) or layout != NAME:
+        raise QuantError(f"the expert layout {layout!r} is unknown to this release; upgrade ggufsmith")
+    if not isinstance(version, int | np.integer) or isinstance(version, bool) or version < 1:
+        raise QuantError(f"{VERSION_KEY} is {version!r}, which is not a version; convert the model again")
+    if version > VERSION:
+        raise QuantError(
+            f"the file has q8align version {version}, and this release reads up to {VERSION}; "
+            "upgrade ggufsmith"
+        )
+    return True
+
+
+def pack_into(
+    src: NDArray[Any], values: NDArray[Any], scales: NDArray[Any], *, activations: bool = False
+) -> None:
+    """Packs a 2-D f32, f16 or bf16 (uint16) array of any strides, on one thread and without the GIL."""
+    from ggufsmith.quant import _engine
+
+    if src.ndim != 2 or src.dtype not in (np.float32, np.float16, np.uint16):
+        raise QuantError(f"q8align packs 2-D f32, f16 or bf16 arrays, not {src.dtype} of shape {src.shape}")
+    _check_planes(values, scales, src.shape)
+    if not (values.flags.c_contiguous and scales.flags.c_contiguous):
+        # A band of columns, as a transposed source gives: it is not a run of whole merged blocks.
+        raise QuantError("q8align's planes must be contiguous, so pack whole rows")
+    if not _engine.pack_q8align(src, values, scales, activations):
+        raise NonFiniteError("a value is a NaN or an infinity")
+
+
+def pack(src: NDArray[Any], *, activations: bool = False) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    """The value and scale planes of a matrix, or of a stack of matrices."""
+    values_shape, scales_shape = plane_shapes(src.shape)
+    values, scales = np.empty(values_shape, np.int8), np.empty(scales_shape, np.float32)
+    for matrix in np.ndindex(src.shape[:-2]):
+        pack_into(src[matrix], values[matrix], scales[matrix], activations=activations)
+    return values, scales
+
+
+def unpack(values: NDArray[Any], scales: NDArray[Any], *, activations: bool = False) -> NDArray[np.float32]:
+    _check_planes(values, scales, values.shape)
+    if values.size == 0:
+        return np.zeros(values.shape, np.float32)
+    blocks = values.shape[-1] // BLOCK
+    by_row = values.view(np.int8).reshape(-1, blocks, 4, 2, 8).transpose(0, 3, 1, 2, 4)
+    corners = scales.reshape(-1, blocks, 2, 2)
+    row_scales = (corners[..., 0] if activations else corners[..., 0, :]).transpose(0, 2, 1)
+    result = by_row.astype(np.float32, order="C")
+    with np.errstate(invalid="ignore", over="ignore"):  # a damaged scale is the caller's to report
+        result *= row_scales[..., None, None]
+    return result.reshape(values.shape)
+
+
+def _check_planes(values: NDArray[Any], scales: NDArray[Any], shape: tuple[int, ...]) -> None:
+    expected = plane_shapes(shape)
+    if (values.shape, scales.shape) != expected:
+        raise QuantError(
+            f"q8align's planes must have the shapes {expected[0]} and {expected[1]}, "
+            f"not {values.shape} and {scales.shape}"
+        )
+    if values.dtype not in (np.int8, np.uint8) or scales.dtype != np.float32:
+        raise QuantError(f"q8align's planes must be int8 and float32, not {values.dtype} and {scales.dtype}")
