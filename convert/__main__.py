@@ -1,0 +1,5 @@
+import sys
+
+from ggufsmith.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,168 @@
+"""Every call that differs between operating systems, each with a portable fallback."""
+
+import contextlib
+import ctypes
+import errno
+import functools
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+_BINARY = getattr(os, "O_BINARY", 0)
+_POSITIONED_IO = hasattr(os, "preadv") and hasattr(os, "pwrite")
+# Without positioned calls a seek and its transfer must not be parted.
+_seek_lock = threading.Lock()
+_SYNC_FILE_RANGE_WRITE = 2
+# Windows locks are mandatory, so the locked byte lies beyond any data.
+_WINDOWS_LOCK_OFFSET = 1 << 30
+
+
+def open_for_reading(path: str | os.PathLike[str]) -> int:
+    return os.open(path, os.O_RDONLY | _BINARY)
+
+
+def open_for_writing(path: str | os.PathLike[str]) -> int:
+    """Opens or creates a file, keeping what it holds. A link in its place is not followed."""
+    return os.open(path, os.O_RDWR | os.O_CREAT | _BINARY | getattr(os, "O_NOFOLLOW", 0), 0o666)
+
+
+def read_at(descriptor: int, buffer: Any, offset: int) -> int:
+    """Fills the buffer from `offset`. Returns the count read, which is short only at the file's end."""
+    view = memoryview(buffer).cast("B")
+    done = 0
+    while done < len(view):
+        if sys.platform != "win32" and _POSITIONED_IO:
+            count = os.preadv(descriptor, [view[done:]], offset + done)
+        else:
+            with _seek_lock:
+                os.lseek(descriptor, offset + done, os.SEEK_SET)
+                data = os.read(descriptor, len(view) - done)
+            count = len(data)
+            view[done : done + count] = data
+        if count == 0:
+            break
+        done += count
+    return done
+
+
+def write_at(descriptor: int, buffer: Any, offset: int) -> None:
+    view = memoryview(buffer).cast("B")
+    done = 0
+    while done < len(view):
+        if sys.platform != "win32" and _POSITIONED_IO:
+            done += os.pwrite(descriptor, view[done:], offset + done)
+        else:
+            with _seek_lock:
+                os.lseek(descriptor, offset + done, os.SEEK_SET)
+                done += os.write(descriptor, view[done:])
+
+
+@functools.cache
+def _linux_call(name: str, *argument_types: Any) -> Any:
+    if sys.platform != "linux" or ctypes.sizeof(ctypes.c_void_p) != 8:
+        return None
+    call = getattr(ctypes.CDLL(None, use_errno=True), name, None)
+    if call is not None:
+        call.argtypes = argument_types
+    return call
+
+
+def reserve(descriptor: int, size: int) -> None:
+    """Sets the file's size and, where the file system can, claims its blocks so that a full disk shows now."""
+    os.ftruncate(descriptor, size)
+    # Not os.posix_fallocate: where a file system cannot reserve, that writes to every block instead.
+    call = _linux_call("fallocate", ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+    if call and size and call(descriptor, 0, 0, size) != 0:
+        code = ctypes.get_errno()
+        if code in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(code, os.strerror(code))
+
+
+def start_writeback(descriptor: int, offset: int, length: int) -> None:
+    """Lets the disk work while we pack, so that the last sync has little left to do."""
+    call = _linux_call("sync_file_range", ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    if call:
+        call(descriptor, offset, length, _SYNC_FILE_RANGE_WRITE)
+
+
+def release_cache(descriptor: int, offset: int, length: int) -> None:
+    """Tells the system that these bytes will not be read again. A length of 0 means to the end."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
+
+
+def sync(descriptor: int) -> None:
+    """Returns once the file's data is on the disk."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        # macOS's fsync stops at the drive's cache. Network volumes refuse the stronger call.
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    getattr(os, "fdatasync", os.fsync)(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    """Makes a rename durable, on the systems that can open a folder."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def try_lock(descriptor: int) -> bool:
+    """Takes a lock that ends when the descriptor is closed or the process dies. False if another holds it."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            os.lseek(descriptor, _WINDOWS_LOCK_OFFSET, os.SEEK_SET)
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def allocated_bytes(path: Path) -> int:
+    """The disk space that a file takes, which is less than its size while it has holes."""
+    status = path.stat()
+    return min(status.st_size, getattr(status, "st_blocks", status.st_size) * 512)
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, by its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    match _words("/sys/fs/cgroup/cpu.max"):
+        case [quota, period] if quota.isdigit():
+            return max(1, min(cores, -(-int(quota) // int(period))))
+    return cores
+
+
+def available_memory() -> int | None:
+    """The bytes that this process could take without swapping, if the system tells."""
+    words = _words("/proc/meminfo")
+    if "MemAvailable:" in words:
+        available = int(words[words.index("MemAvailable:") + 1]) * 1024
+        limits = [int(word) for word in _words("/sys/fs/cgroup/memory.max") if word.isdigit()]
+        return min([available, *limits])
+    if sys.platform != "win32":
+        with contextlib.suppress(ValueError, OSError):
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return None
+
+
+def _words(path: str) -> list[str]:
+    try:
+        return Path(path).read_text(encoding="ascii").split()
+    except OSError:
+        return []
