@@ -1,0 +1,1 @@
+"""Recipes: readable rules that give each tensor of a file its type."""

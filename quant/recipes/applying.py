@@ -1,0 +1,84 @@
+"""Applies a recipe's rules to a model's tensors, with the exceptions that hold under all recipes."""
+
+import math
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ggufsmith.quant.formats import FORMATS
+from ggufsmith.quant.recipes.rules import ModelFacts, Place, Rule, layer_of, role_of
+
+_FEED_FORWARD = ("ffn_up", "ffn_gate", "ffn_down")
+
+
+@cache
+def _exceptions() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("exceptions.toml").read_text(encoding="utf-8"))
+
+
+@cache
+def _protected_names(architecture: str) -> re.Pattern[str]:
+    table = _exceptions()["protected"]
+    return re.compile("|".join((*table["all"], *table["architecture"].get(architecture, ()))))
+
+
+def is_protected(name: str, shape: Sequence[int], architecture: str) -> bool:
+    """Whether the tensor is a norm, bias, router or the like, which is never quantized."""
+    return (
+        math.prod(shape[:-1]) == 1
+        or not name.endswith("weight")
+        or _protected_names(architecture).search(name) is not None
+    )
+
+
+def fitting_type(wanted: str, columns: int) -> str:
+    """`wanted`, or its fallback if rows of this length do not divide into its blocks."""
+    for candidate in (wanted, _exceptions()["fallback"].get(wanted, "f16")):
+        if columns % FORMATS[candidate].block == 0:
+            return str(candidate)
+    return "f16"
+
+
+def apply_rules(
+    rules: Sequence[Rule], default: str, names: Collection[str], settled: Collection[str], model: ModelFacts
+) -> dict[str, str]:
+    """A type for each of `names` that is not `settled` already."""
+    raised = _exceptions()["at_least_q8_0"].get(model.architecture, ()) if rules else ()
+    types = {}
+    for place in _places(names, settled, model):
+        kind = next((rule.type for rule in rules if rule.fits(place, model)), default)
+        if any(re.search(pattern, place.name) for pattern in raised) and not _is_wide(kind):
+            kind = "q8_0"
+        types[place.name] = kind
+    return types
+
+
+def _is_wide(kind: str) -> bool:
+    return kind not in FORMATS or FORMATS[kind].block_bytes >= FORMATS[kind].block
+
+
+def _places(names: Collection[str], settled: Collection[str], model: ModelFacts) -> Iterator[Place]:
+    """Depth as llama-quantize counts it.
+
+    It numbers value projections, and a dense model's feed-forward matrices, in the order in which its
+    rules meet them. So hybrid models, and overrides, shift which layers get more bits.
+    """
+    roles = {name: role_of(name) for name in names}
+    tied = "head" not in roles.values()
+    value_projections = sum(role == "attn_v" for role in roles.values())
+    met: Counter[str] = Counter()
+    for name in sorted(names, key=lambda name: (layer_of(name), name)):
+        if name in settled:
+            continue
+        role = "head" if tied and roles[name] == "embedding" else roles[name]
+        if role == "attn_v":
+            yield Place(name, role, met[role], value_projections)
+        elif role in _FEED_FORWARD and model.experts <= 1:
+            yield Place(name, role, met[role], model.layers)
+        else:
+            yield Place(name, role, layer_of(name), model.layers)
+        met[role] += 1
