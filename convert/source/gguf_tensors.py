@@ -115,14 +115,15 @@ def join_planes(
     tensors: Mapping[str, BlockTensor], metadata: Mapping[str, MetaValue], path: Path
 ) -> dict[str, GgufTensor]:
     """The same tensors, with each pair of q8align planes as one tensor under its usual name."""
+    with reported_as(UnsupportedError, QuantError, about=str(path)):
+        if not q8align.check_version(metadata):
+            return dict(tensors)
     joined: dict[str, GgufTensor] = {}
     for name, tensor in tensors.items():
-        usual = q8align.usual_name(name)
+        usual = q8align.joined_name(name)
         if usual is None:
             joined[name] = tensor
         elif usual not in joined or usual in tensors:
-            with reported_as(UnsupportedError, QuantError, about=str(path)):
-                q8align.check_version(metadata)
             joined[usual] = _paired(usual, tensors, path)
     return joined
 
