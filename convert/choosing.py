@@ -130,19 +130,20 @@ def _native_type(model: Model, name: str) -> str | None:
     return natives.pop() if len(natives) == 1 else None
 
 
-def _facts(model: Model, has_importance: bool) -> ModelFacts:
-    def count(key: str, default: int = 0) -> int:
-        # Some counts are given layer by layer; llama-quantize looks at the first.
-        values = np.ravel(model.metadata.get(f"{model.architecture}.{key}", default))
-        return int(values[0]) if values.size and values.dtype.kind in "iu" else default
+def model_count(model: Model, key: str, default: int = 0) -> int:
+    """An integer of the architecture's metadata; the first layer's, if it is given layer by layer."""
+    values = np.ravel(model.metadata.get(f"{model.architecture}.{key}", default))
+    return int(values[0]) if values.size and values.dtype.kind in "iu" else default
 
-    heads = count("attention.head_count")
+
+def _facts(model: Model, has_importance: bool) -> ModelFacts:
+    heads = model_count(model, "attention.head_count")
     return ModelFacts(
         architecture=model.architecture,
-        layers=count("block_count"),
-        experts=count("expert_count"),
+        layers=model_count(model, "block_count"),
+        experts=model_count(model, "expert_count"),
         heads=heads,
-        kv_heads=count("attention.head_count_kv", heads),
+        kv_heads=model_count(model, "attention.head_count_kv", heads),
         has_importance=has_importance,
     )
 
