@@ -13,6 +13,7 @@ from ggufsmith.errors import SourceError, reported_as
 MAX_FILE_BYTES = 256 << 20
 MAX_JSON_DEPTH = 64
 TEMPLATE_FOLDER = "additional_chat_templates"
+_MODEL_FILES = ("config.json", "generation_config.json", "README.md")
 
 
 class Files(ABC):
@@ -73,6 +74,29 @@ class MemoryFiles(Files):
 
     def describe(self, name: str) -> str:
         return name
+
+
+class WithTokenizer(Files):
+    """A checkpoint's files with another's tokenizer. The two tokenizers are never mixed."""
+
+    def __init__(self, model: Files, tokenizer: Files) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+
+    def names(self) -> list[str]:
+        everything = {*self._model.names(), *self._tokenizer.names()}
+        return sorted(name for name in everything if name in self._holder(name).names())
+
+    def bytes(self, name: str) -> Bytes | None:
+        return self._holder(name).bytes(name)
+
+    def describe(self, name: str) -> str:
+        return self._holder(name).describe(name)
+
+    def _holder(self, name: str) -> Files:
+        if name == "generation_config.json" and name not in self._model.names():
+            return self._tokenizer
+        return self._model if name in _MODEL_FILES else self._tokenizer
 
 
 def read_bytes(path: str | Path) -> Bytes:

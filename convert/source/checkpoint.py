@@ -1,0 +1,221 @@
+"""Opens anything that holds a Hugging Face model, without reading its weights."""
+
+import hashlib
+import json
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ggufsmith.errors import SourceError, UsageError
+from ggufsmith.progress import ProgressCallback
+from ggufsmith.source import live
+from ggufsmith.source.files import Files, MemoryFiles, WithTokenizer, decode_json_object, read_bytes
+from ggufsmith.source.quantized.decoding import decode_tensors
+from ggufsmith.source.repository import Folder, Repository, no_such_folder
+from ggufsmith.source.stored import Stored
+from ggufsmith.source.weights import WEIGHT_SUFFIXES, find_weights, refuse_lone_adapter
+from ggufsmith.source.wrappers import strip_wrappers
+
+_HUB_ID = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: dict[str, Any]
+    # Float tensors under their usual names: unwrapped, decoded, and with any adapter merged.
+    tensors: dict[str, Stored]
+    files: Files
+    name: str
+    hub_id: str | None
+    folder: Path | None
+    inputs: tuple[Path, ...]
+    # Changes whenever the source does. Empty if a part of it is live, and could change unseen.
+    identity: str
+    # The type that `auto` stands for.
+    float_type: str
+
+
+def open_checkpoint(
+    source: Any,
+    *,
+    config: Any = None,
+    tokenizer: Any = None,
+    lora: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    remote: bool = False,
+    weights: bool = True,
+    notes: list[str],
+    progress: ProgressCallback | None = None,
+) -> Checkpoint:
+    """`source` is a folder, a file in one, a hub id, a transformers model or a state dict.
+
+    `config` and `tokenizer` replace the source's own. With `remote`, a hub model's weights are read by
+    range requests, so opening it fetches only their headers. Without `weights`, `tensors` is empty.
+    """
+    opener = _Opener(notes, progress)
+    if isinstance(source, str | os.PathLike):
+        parts = opener.stored(source, config, revision, remote, weights)
+    elif revision is not None or remote:
+        raise UsageError("revision and remote apply to a hub id, not to a model in memory")
+    else:
+        parts = opener.live(source, config, tokenizer, weights)
+    files = parts.files if tokenizer is None else WithTokenizer(parts.files, opener.tokenizer(tokenizer))
+    float_type = _float_type(parts.tensors, parts.config)
+    tensors = decode_tensors(parts.tensors, parts.config, parts.files, notes)
+    if parts.adapted is not None or (lora is not None and weights):
+        from ggufsmith.source.lora import adapters, merging
+
+        if parts.adapted is not None:
+            tensors = merging.merge_all(tensors, adapters.from_model(parts.adapted), parts.config, notes)
+        if lora is not None:
+            adapter = adapters.from_repository(opener.repository(lora))
+            tensors = merging.merge_all(tensors, [adapter], parts.config, notes)
+    return Checkpoint(
+        config=parts.config,
+        tensors=tensors,
+        files=files,
+        name=parts.name,
+        hub_id=parts.repository.hub_id if parts.repository else None,
+        folder=parts.repository.folder if parts.repository else None,
+        inputs=tuple(path for repository in opener.used for path in repository.inputs()),
+        identity=opener.identity(parts.config) if parts.repository else "",
+        float_type=float_type,
+    )
+
+
+@dataclass(frozen=True)
+class _Parts:
+    config: dict[str, Any]
+    tensors: dict[str, Stored]
+    files: Files
+    name: str
+    repository: Repository | None = None
+    # A live PEFT model, whose adapters are still to be merged.
+    adapted: Any = None
+
+
+class _Opener:
+    """Opens the parts of one checkpoint, and remembers where each came from."""
+
+    def __init__(self, notes: list[str], progress: ProgressCallback | None) -> None:
+        self._notes = notes
+        self._progress = progress
+        self._live_contents = hashlib.sha256()
+        self.used: list[Repository] = []
+
+    def repository(
+        self, place: str | os.PathLike[str], revision: str | None = None, remote: bool = False
+    ) -> Repository:
+        text = os.path.expanduser(place)
+        found: Repository
+        if os.path.isdir(text):
+            if revision is not None:
+                raise UsageError(f"{text} is a folder, and a revision applies only to a hub id")
+            found = Folder(Path(text))
+        elif os.path.exists(text):
+            raise SourceError(f"{text} is a file; give the folder that holds the checkpoint")
+        elif _HUB_ID.fullmatch(text := Path(text).as_posix() if isinstance(place, Path) else text):
+            from ggufsmith.source.hub.snapshot import open_snapshot
+
+            found = open_snapshot(text, revision, remote, self._notes, self._progress)
+        else:
+            raise SourceError(f"{no_such_folder(text)}; give a checkpoint's folder or a hub id (owner/name)")
+        self.used.append(found)
+        return found
+
+    def stored(
+        self, source: str | os.PathLike[str], config: Any, revision: str | None, remote: bool, weights: bool
+    ) -> _Parts:
+        path, chosen = Path(os.path.expanduser(source)), None
+        if os.path.isfile(path):
+            if path.name.endswith(WEIGHT_SUFFIXES):
+                chosen = path.name
+            elif path.suffix == ".json":
+                config = path if config is None else config
+            else:
+                hint = "; `ggufsmith quantize` takes a GGUF" if path.suffix == ".gguf" else ""
+                raise SourceError(f"{path} is not a checkpoint: give the folder with its config.json{hint}")
+            source = path.parent
+        repository = self.repository(source, revision, remote)
+        settings = _own_config(repository) if config is None else self._config(config)
+        tensors: dict[str, Stored] = {}
+        if weights:
+            tensors = find_weights(repository, chosen or settings.get("transformers_weights"), self._notes)
+            if repository.has("adapter_config.json"):
+                self._notes.append(f"{repository} also holds an adapter, which is merged only with --lora")
+        return _Parts(settings, strip_wrappers(tensors), repository.files, repository.name, repository)
+
+    def live(self, source: Any, config: Any, tokenizer: Any, weights: bool) -> _Parts:
+        if not isinstance(source, Mapping) and not hasattr(source, "state_dict"):
+            raise UsageError(
+                f"the source must be a path, a hub id, a model or a state dict, not {type(source).__name__}"
+            )
+        model = live.inner_model(source)
+        config = getattr(model, "config", None) if config is None else config
+        if config is None:
+            raise UsageError("a state dict needs its config: pass config=model.config")
+        if tokenizer is None:
+            raise UsageError("a model in memory needs its tokenizer: pass tokenizer= (object, folder or id)")
+        settings = self._config(config)
+        contents = {"config.json": json.dumps(settings).encode()}
+        if (generation := getattr(model, "generation_config", None)) is not None:
+            contents["generation_config.json"] = generation.to_json_string().encode()
+        state = {} if not weights else source if isinstance(source, Mapping) else model.state_dict()
+        tensors = strip_wrappers(live.live_tensors(state))
+        adapted = model if weights and getattr(model, "peft_config", None) else None
+        if adapted is not None:
+            from ggufsmith.source.lora.adapters import base_tensors
+
+            tensors = base_tensors(tensors)
+        origin = getattr(config, "name_or_path", None) or settings.get("_name_or_path") or ""
+        name = Folder(Path(str(origin))).name if origin else str(settings.get("model_type") or "model")
+        return _Parts(settings, tensors, MemoryFiles(contents), name, adapted=adapted)
+
+    def tokenizer(self, tokenizer: Any) -> Files:
+        if isinstance(tokenizer, str | os.PathLike):
+            path = Path(os.path.expanduser(tokenizer))
+            return self.repository(path.parent if os.path.isfile(path) else tokenizer).files
+        contents = live.tokenizer_files(tokenizer)
+        for name in sorted(contents):
+            self._live_contents.update(contents[name])
+        return MemoryFiles(contents)
+
+    def identity(self, config: dict[str, Any]) -> str:
+        states = [repository.state() for repository in self.used]
+        return hashlib.sha256(
+            json.dumps([config, states, self._live_contents.hexdigest()]).encode()
+        ).hexdigest()
+
+    def _config(self, config: Any) -> dict[str, Any]:
+        if not isinstance(config, str | os.PathLike):
+            return live.config_of(config)
+        if os.path.isfile(config):
+            return decode_json_object(read_bytes(Path(config)), str(config))
+        return _own_config(self.repository(config))
+
+
+def _own_config(repository: Repository) -> dict[str, Any]:
+    config = repository.files.json_object("config.json")
+    if config is not None:
+        return config
+    refuse_lone_adapter(repository)
+    below = sorted(repository.folder.glob("*/config.json")) if repository.folder else []
+    below += sorted(repository.folder.glob("snapshots/*/config.json")) if repository.folder else []
+    hint = f"did you mean {below[-1].parent}?" if below else "give the folder that `save_pretrained` wrote"
+    raise SourceError(f"{repository} has no config.json; {hint}")
+
+
+def _float_type(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> str:
+    """bf16 if the matrices are, and otherwise f16, as llama.cpp's converter chooses."""
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        if tensor.dtype in ("bf16", "f16") and len(tensor.shape) > 1:
+            sizes[tensor.dtype] += math.prod(tensor.shape)
+    if not tensors:
+        return "bf16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else "f16"
+    return "bf16" if sizes["bf16"] > sizes["f16"] else "f16"

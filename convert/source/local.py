@@ -1,0 +1,75 @@
+"""A file on this machine, read by offset."""
+
+import os
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from ggufsmith import system
+from ggufsmith.errors import SourceError, reported_as
+from ggufsmith.source.keeping import Allowance, Kept
+
+# macOS gives a process 256 descriptors, and a checkpoint may have more shards than that.
+_OPEN_FILES = Allowance(64)
+
+
+class _Descriptor:
+    def __init__(self, path: Path) -> None:
+        self.fd = system.open_for_reading(path)
+        weakref.finalize(self, os.close, self.fd)
+
+
+class LocalFile:
+    """A `ByteFile` that notices when the file is replaced between two reads."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).absolute()
+        self._descriptor: Kept[_Descriptor] = Kept()
+        self._stamp: tuple[int, int] | None = None
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def stamp(self) -> tuple[int, int]:
+        """Size and time of the last change, as they were when the file was first used."""
+        if self._stamp is None:
+            with reported_as(SourceError, OSError, about=f"cannot read {self.path}"):
+                self._stamp = _stamp_of(self.path.stat())
+        return self._stamp
+
+    @property
+    def size(self) -> int:
+        return self.stamp[0]
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        try:
+            descriptor = self._descriptor.get(self._open, _OPEN_FILES, 1)
+            count = system.read_at(descriptor.fd, buffer, offset)
+        except OSError as error:
+            raise SourceError(f"cannot read {self.path}: {error}") from error
+        if count < buffer.nbytes:
+            raise SourceError(
+                f"{self.path} is truncated: it ends before byte {offset + buffer.nbytes:,}; "
+                "copy or download it again"
+            )
+
+    def release(self, offset: int, length: int) -> None:
+        """Tells the system that these bytes need not stay in the page cache."""
+        with suppress(OSError):
+            descriptor = self._descriptor.get(self._open, _OPEN_FILES, 1)
+            system.release_cache(descriptor.fd, offset, length)
+
+    def close(self) -> None:
+        """Closes the file until the next read, so that Windows lets it be replaced."""
+        self._descriptor.drop()
+
+    def _open(self) -> _Descriptor:
+        descriptor = _Descriptor(self.path)
+        if _stamp_of(os.fstat(descriptor.fd)) != self.stamp:
+            raise SourceError(f"{self.path} changed while it was in use; run again when it is complete")
+        return descriptor
+
+
+def _stamp_of(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,98 @@
+"""Tensors as they lie in a file, and the simplest things made of them."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.scratch import Scratch
+from ggufsmith.source.elements import CARRIERS, Floats, row_count, row_length, to_floats
+from ggufsmith.source.keeping import Allowance, Kept
+from ggufsmith.source.stored import ByteFile, Span, Stored
+
+_WHOLE_TENSORS = Allowance(48 << 20)
+
+
+class WeightFile(ByteFile, Protocol):
+    """A `ByteFile` of known size, whose `str` names it in messages."""
+
+    @property
+    def size(self) -> int: ...
+
+
+class RawTensor(Stored):
+    """Contiguous elements of any type in `elements.CARRIERS`. Only float ones leave this package."""
+
+    __slots__ = ("dtype", "file", "offset", "shape")
+
+    def __init__(self, file: ByteFile, offset: int, shape: tuple[int, ...], dtype: str) -> None:
+        self.file = file
+        self.offset = offset
+        self.shape = shape
+        self.dtype = dtype
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return RawTensor, (self.file, self.offset, self.shape, self.dtype)
+
+    def read(self, start: int, stop: int, scratch: Scratch) -> NDArray[Any]:
+        carrier, columns = CARRIERS[self.dtype], row_length(self.shape)
+        rows = scratch.empty((stop - start, columns), carrier)
+        if rows.size:
+            self.file.read_into(self.offset + start * columns * carrier.itemsize, rows.data.cast("B"))
+        return rows
+
+    def spans(self, start: int, stop: int) -> Iterator[Span]:
+        row_bytes = row_length(self.shape) * CARRIERS[self.dtype].itemsize
+        yield Span(self.file, self.offset + start * row_bytes, (stop - start) * row_bytes)
+
+
+class Widened(Stored):
+    """A tensor of an unusual element type, as f32."""
+
+    dtype = "f32"
+
+    def __init__(self, inner: Stored) -> None:
+        self.inner = inner
+        self.shape = inner.shape
+
+    def read(self, start: int, stop: int, scratch: Scratch) -> Floats:
+        return read_floats(self.inner, start, stop, scratch)
+
+    def spans(self, start: int, stop: int) -> Iterator[Span]:
+        return self.inner.spans(start, stop)
+
+
+class Whole:
+    """A tensor that every tile of another needs a part of, so it is read once and kept for a while."""
+
+    __slots__ = ("_kept", "stored")
+
+    def __init__(self, stored: Stored) -> None:
+        self.stored = stored
+        self._kept: Kept[NDArray[Any]] = Kept()
+
+    def array(self) -> NDArray[Any]:
+        """[rows, row length], in the tensor's own element type."""
+        size = math.prod(self.stored.shape) * CARRIERS[self.stored.dtype].itemsize
+        return self._kept.get(lambda: read_all(self.stored), _WHOLE_TENSORS, size + 1024)
+
+    def spans(self, start: int) -> Iterator[Span]:
+        """The tile that starts at row 0 is the one that pays for the read."""
+        return self.stored.spans(0, row_count(self.stored.shape)) if start == 0 else iter(())
+
+
+def read_floats(tensor: Stored, start: int, stop: int, scratch: Scratch) -> Floats:
+    """Rows as f32, in an array that the caller may change."""
+    return to_floats(tensor.read(start, stop, scratch), tensor.dtype, scratch)
+
+
+def read_all(tensor: Stored) -> NDArray[Any]:
+    return tensor.read(0, row_count(tensor.shape), Scratch())
+
+
+def read_bytes_at(file: ByteFile, offset: int, length: int) -> bytes:
+    buffer = np.empty(length, np.uint8)
+    file.read_into(offset, buffer.data)
+    return buffer.tobytes()
