@@ -58,9 +58,18 @@ def type_name(value: MetaValue) -> str:
 
 
 def plain(value: MetaValue) -> Any:
-    """The value in built-in types alone. An f32 becomes the shortest decimal that names it."""
-    if element_type(value) == "f32":
+    """The value in built-in types alone. A lone f32 becomes the shortest decimal that names it."""
+    if type_name(value) == "f32":
         with np.errstate(over="ignore"):
-            rounded = np.asarray(value, np.float32)
-        return rounded.astype(str).astype(np.float64).tolist()
+            return float(str(np.asarray(value, np.float32)))
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
+def brief(value: Any, width: int = 60) -> str:
+    """A plain value on one short line."""
+    if isinstance(value, list):
+        items = ", ".join(brief(item, width // 3) for item in value[:4])
+        return f"[{items}, ...] ({len(value):,} items)" if len(value) > 4 else f"[{items}]"
+    if isinstance(value, str) and len(value) > width:
+        return f"{value[:width]!r}... ({len(value):,} characters)"
+    return repr(value)

@@ -12,7 +12,7 @@ from ggufsmith.header import Header, Metadata, read_header
 from ggufsmith.source.gguf_tensors import BlockTensor, GgufTensor, join_planes
 from ggufsmith.source.local import LocalFile
 
-__all__ = ["SPLIT_KEYS", "BlockTensor", "GgufFile", "GgufTensor", "open_gguf", "read_parts"]
+__all__ = ["SPLIT_KEYS", "BlockTensor", "GgufFile", "GgufTensor", "open_gguf", "part_paths", "read_parts"]
 
 SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 _PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf", re.DOTALL)
@@ -62,7 +62,7 @@ def read_parts(path: Path) -> dict[Path, Header]:
     # llama-gguf-split leaves a count of 0 in a merged file.
     if count is None or count <= 1:
         return {path: given}
-    paths = _part_paths(path, count)
+    paths = _siblings(path, count)
     missing = [part for part in paths if not os.path.exists(part)]
     if missing:
         raise SourceError(*(f"{part} is missing: put all {count} parts in one folder" for part in missing))
@@ -82,15 +82,21 @@ def _split_number(header: Header, key: str, path: Path) -> int | None:
     return int(value)
 
 
-def _part_paths(path: Path, count: int) -> list[Path]:
+def part_paths(whole: Path, count: int) -> list[Path]:
+    """The names of a split model's files, from the name of the whole or of any part."""
+    match = _PART_NAME.fullmatch(whole.name)
+    stem = match["stem"] if match else whole.name.removesuffix(".gguf")
+    return [whole.with_name(f"{stem}-{number:05d}-of-{count:05d}.gguf") for number in range(1, count + 1)]
+
+
+def _siblings(path: Path, count: int) -> list[Path]:
     match = _PART_NAME.fullmatch(path.name)
     if match is None or not 1 <= int(match["number"]) <= int(match["count"]) == count:
         raise SourceError(
             f"{path} is one of {count} parts, which are found by name: "
             f"call them NAME-00001-of-{count:05d}.gguf and so on"
         )
-    stem = match["stem"]
-    return [path.with_name(f"{stem}-{number:05d}-of-{count:05d}.gguf") for number in range(1, count + 1)]
+    return part_paths(path, count)
 
 
 def _disagreements(parts: dict[Path, Header]) -> list[str]:

@@ -1,0 +1,111 @@
+"""`ggufsmith inspect`"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import difflib
+import json
+import math
+import sys
+from typing import TYPE_CHECKING, Any
+
+from ggufsmith.cli import console
+from ggufsmith.errors import UsageError
+
+if TYPE_CHECKING:
+    from ggufsmith.check.inspection import Inspection
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a GGUF file, or any part of a split one")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--summary", action="store_true", help="leave out the metadata and the tensors")
+    form.add_argument("--key", help="print only this metadata value, in full")
+    form.add_argument("--json", action="store_true", help="print everything as JSON, nothing shortened")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ggufsmith.check.inspection import inspect
+
+    found = inspect(args.file)
+    if args.key is not None:
+        _say_value(found, args.key)
+    elif args.json:
+        console.say_json(_as_json(found))
+    else:
+        details = [] if args.summary else [_metadata_table(found), _tensor_table(found)]
+        console.say("\n\n".join([*details, _group_table(found), _headline(found)]))
+    return 0
+
+
+def _say_value(found: Inspection, key: str) -> None:
+    if key not in found.metadata:
+        near = difflib.get_close_matches(key, found.metadata, n=1)
+        raise UsageError(f"{found.paths[0]} has no key {key!r}." + (f" Try {near[0]}." if near else ""))
+    value = found.metadata[key]
+    if not isinstance(value, str):
+        console.say(json.dumps(_finite(value)))
+    elif sys.stdout.isatty():
+        console.say(value)
+    else:
+        # Into a file or a pipe the text goes byte for byte, so that `edit` can take it back.
+        sys.stdout.buffer.write(value.encode("utf-8", "surrogateescape"))
+        sys.stdout.buffer.flush()
+
+
+def _as_json(found: Inspection) -> dict[str, Any]:
+    return {
+        **vars(found),
+        "groups": [dataclasses.asdict(group) for group in found.groups],
+        "tensors": [vars(tensor) for tensor in found.tensors],
+        "metadata": {key: _finite(value) for key, value in found.metadata.items()},
+    }
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no word for an infinity or a NaN, so they become strings."""
+    if isinstance(value, list) and value and isinstance(value[0], float):
+        return list(map(_finite, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _metadata_table(found: Inspection) -> str:
+    from ggufsmith.header.values import brief
+
+    rows = [(key, found.metadata_types[key], brief(value)) for key, value in found.metadata.items()]
+    return console.table(("key", "type", "value"), rows)
+
+
+def _tensor_table(found: Inspection) -> str:
+    rows = [
+        (tensor.name, tensor.type, " x ".join(map(str, tensor.shape)), console.size(tensor.size))
+        for tensor in found.tensors
+    ]
+    return console.table(("tensor", "type", "shape", "size"), rows)
+
+
+def _group_table(found: Inspection) -> str:
+    rows = [
+        (
+            group.name,
+            f"{group.parameters:,}",
+            console.size(group.size),
+            f"{group.bits_per_weight:.2f}",
+            ", ".join(f"{type} x {count}" for type, count in group.types.items()),
+        )
+        for group in found.groups
+    ]
+    return console.table(("group", "parameters", "size", "bits/weight", "types"), rows)
+
+
+def _headline(found: Inspection) -> str:
+    facts = [
+        console.printable(found.architecture or "no architecture", keep=""),
+        f"{len(found.tensors)} tensors",
+        f"{found.parameters:,} parameters",
+        f"{found.bits_per_weight:.2f} bits a weight",
+        console.size(found.size) + (f" in {len(found.paths)} files" if len(found.paths) > 1 else ""),
+        *(["big-endian"] if found.big_endian else []),
+    ]
+    return f"{found.paths[0].name}: {', '.join(facts)}"
