@@ -163,11 +163,14 @@ def _changes(before: Metadata, after: Metadata) -> Iterable[MetadataChange]:
 
 
 def _cautions(metadata: Metadata, changes: Iterable[MetadataChange]) -> Iterable[str]:
-    kinds = metadata.get("tokenizer.ggml.token_type")
     for change in changes:
         if change.key.startswith(f"{metadata.get('general.architecture')}."):
             yield f"{change.key} is a hyper-parameter: changing it changes what the model computes."
-        elif change.key in _STOP_KEYS and change.new is not None and isinstance(kinds, np.ndarray):
-            if change.new < len(kinds) and kinds[change.new] == _NORMAL_TOKEN:
-                token = _tokens(metadata)[change.new]
-                yield f"{change.key} is now {token!r}, an ordinary token: generation stops wherever it comes."
+        elif change.key in _STOP_KEYS and change.new is not None and _is_ordinary(metadata, change.new):
+            token = _tokens(metadata)[change.new]
+            yield f"{change.key} is now {token!r}, an ordinary token: generation stops wherever it comes."
+
+
+def _is_ordinary(metadata: Metadata, token: int) -> bool:
+    kinds = metadata.get("tokenizer.ggml.token_type")
+    return isinstance(kinds, np.ndarray) and token < len(kinds) and bool(kinds[token] == _NORMAL_TOKEN)
