@@ -1,0 +1,140 @@
+"""Rounds a matrix to ggml blocks so that its products with typical inputs change least."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.quant import _feedback
+from ggufsmith.quant.errors import NonFiniteError, RangeError
+from ggufsmith.quant.feedback.factoring import Factor
+from ggufsmith.quant.feedback.grids import GRIDS, SUPER_BLOCK, Floats, Grid
+from ggufsmith.quant.feedback.layouts import Bytes, Fields, lay_out
+
+_PANEL = 128
+_BAND_ROWS = 512
+_F16_MAX = 65504.0
+_F16_LEAST = 2.0**-24
+
+
+class Rounded(NamedTuple):
+    blocks: Bytes
+    # Each row's `e' H e`, under the damped Hessian.
+    loss: Floats
+
+
+class _Band(NamedTuple):
+    """Some rows, transposed, with their columns in rounding order."""
+
+    levels: NDArray[np.int8]
+    scales: Floats
+    errors: Floats
+    loss: Floats
+
+
+def _as_f16(values: Floats) -> NDArray[np.float16]:
+    if not (np.abs(values) <= _F16_MAX).all():
+        raise RangeError("a block's scale overflows f16")
+    return values.astype(np.float16)
+
+
+def _units(columns: Floats, grid: Grid) -> Floats:
+    """[super-blocks, 2, rows]: what the integer scales and offsets of a K-quant will multiply."""
+    assert grid.scale_range is not None
+    least, most = grid.scale_range
+    groups = columns.reshape(-1, SUPER_BLOCK // grid.group, grid.group, columns.shape[1])
+    low, high = np.minimum(groups.min(axis=2), 0), groups.max(axis=2)
+    units = np.zeros((len(groups), 2, columns.shape[1]), np.float32)
+    if grid.has_offset:
+        units[:, 0] = (high - low).max(axis=1) / (grid.highest * most)
+        units[:, 1] = low.min(axis=1) / -most
+    else:
+        lowest, highest = low.min(axis=1), high.max(axis=1)
+        units[:, 0] = np.where(highest > -lowest, highest, lowest) / (grid.lowest * least)
+    units *= np.float32(grid.reach)
+    # A subnormal f16 is coarse, and rounding it down would clip the largest weights.
+    tiny = np.abs(units) < 1024 * _F16_LEAST
+    units[tiny] = np.copysign(np.ceil(np.abs(units[tiny]) / _F16_LEAST), units[tiny]) * _F16_LEAST
+    return _as_f16(units).astype(np.float32)
+
+
+def _round_band(ordered: Floats, units: Floats | None, factor: Factor, grid: Grid, baseline: bool) -> _Band:
+    columns, rows = ordered.shape
+    band = _Band(
+        np.empty((columns, rows), np.int8),
+        np.empty((columns // grid.group, 2, rows), np.float32),
+        np.empty((columns, rows), np.float32),
+        np.zeros(rows, np.float32),
+    )
+    no_units = np.zeros((2, rows), np.float32)
+    least, most = grid.scale_range or (0, 0)
+    described = (grid.lowest, grid.highest, grid.uneven, grid.has_offset, units is not None, least, most)
+    for panel in range(0, columns, _PANEL):
+        from_earlier = factor.shares[panel : panel + _PANEL, :panel] @ band.errors[:panel]
+        for start in range(panel, min(panel + _PANEL, columns), grid.group):
+            group = slice(start, start + grid.group)
+            carried = from_earlier[start - panel : group.stop - panel]
+            if start > panel:
+                carried += factor.shares[group, panel:start] @ band.errors[panel:start]
+            _feedback.round_group(
+                described,
+                grid.trials,
+                ordered[group],
+                carried,
+                np.ascontiguousarray(factor.shares[group, group]),
+                factor.pivots[group],
+                no_units if units is None else units[factor.order[start] // SUPER_BLOCK],
+                band.errors[group],
+                band.levels[group],
+                band.scales[start // grid.group],
+                band.loss,
+                baseline,
+            )
+    return band
+
+
+def _fields(band: _Band, units: Floats | None, factor: Factor, grid: Grid) -> Fields:
+    rows = len(band.loss)
+    places = np.argsort(factor.order)
+    levels = band.levels.view(np.uint8)[places] + np.uint8(-grid.lowest)
+    scales = band.scales[places[:: grid.group] // grid.group]
+    if units is None or grid.scale_range is None:
+        halves, none = _as_f16(scales), np.empty(0, np.uint8)
+        return Fields(levels.reshape(-1, grid.group, rows), halves[:, :1], halves[:, 1:], none, none)
+    ratios = scales.reshape(len(units), -1, 2, rows) / np.where(units == 0, 1, units)[:, None]
+    integers = np.rint(ratios).astype(np.int16)
+    halves = units.astype(np.float16)
+    return Fields(
+        levels.reshape(-1, SUPER_BLOCK, rows),
+        halves[:, :1],
+        halves[:, 1:],
+        (integers[:, :, 0] - grid.scale_range[0]).astype(np.uint8),
+        integers[:, :, 1].astype(np.uint8),
+    )
+
+
+def _transposed(rows: Floats) -> Floats:
+    """Padded to whole lanes, and copied in strips that stay in the cache."""
+    columns = np.empty((rows.shape[1], -(-len(rows) // _feedback.LANES) * _feedback.LANES), np.float32)
+    columns[:, len(rows) :] = 0
+    for start in range(0, len(rows), 16):
+        strip = rows[start : start + 16]
+        columns[:, start : start + len(strip)] = strip.T
+    return columns
+
+
+def solve(weights: Floats, factor: Factor, type: str, *, baseline: bool = False) -> Rounded:
+    """`factor` is for the inputs of these [rows, columns] weights. `baseline` does without AVX2."""
+    grid = GRIDS[type]
+    if not np.isfinite(weights).all():
+        raise NonFiniteError("a weight is not finite")
+    blocks, losses = [], []
+    for start in range(0, len(weights), _BAND_ROWS):
+        rows = weights[start : start + _BAND_ROWS]
+        columns = _transposed(rows)
+        with np.errstate(over="ignore", invalid="ignore"):
+            units = _units(columns, grid) if grid.scale_range else None
+            band = _round_band(columns[factor.order], units, factor, grid, baseline)
+        blocks.append(np.ascontiguousarray(lay_out(_fields(band, units, factor, grid), type)[: len(rows)]))
+        losses.append(band.loss[: len(rows)])
+    return Rounded(np.concatenate(blocks), np.concatenate(losses))
