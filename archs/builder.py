@@ -1,0 +1,86 @@
+"""The tensor half of a declaration: `m`, the model being described, and `b`, one of its blocks."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ggufsmith.archs.cuts import Cut
+from ggufsmith.archs.ledger import Ledger
+from ggufsmith.archs.view import View
+
+
+class Block:
+    """Takes source tensors from under one prefix, and puts GGUF tensors under another."""
+
+    def __init__(self, model: "Builder", source: str, target: str, index: int) -> None:
+        self.model = model
+        self.index = index
+        self._source = source
+        self._target = target
+
+    def has(self, name: str, *, published: bool = False) -> bool:
+        """Whether the checkpoint has this tensor. Without a checkpoint, the answer is `published`."""
+        ledger = self.model.ledger
+        return published if ledger.shapes is None else ledger.has(self._source + name)
+
+    def take(self, names: str | tuple[str, ...], *shape: int) -> View:
+        """The source tensor, which must have this shape. Of several spellings, the published one goes first."""
+        name = names if isinstance(names, str) else next(filter(self.has, names), names[0])
+        return self.model.ledger.take(self._source + name, shape)
+
+    def within(self, module: str) -> "Block":
+        """The same block, taking its sources from one of its modules."""
+        return Block(self.model, f"{self._source}{module}.", self._target, self.index)
+
+    def put(
+        self, name: str, view: View, cut: Cut | None = None, *, f32: bool = False, suffix: str = ".weight"
+    ) -> None:
+        """Adds a GGUF tensor. `f32` keeps a matrix unquantized, as vectors always are."""
+        name = self._target + (name if name.endswith(".bias") else name + suffix)
+        self.model.tensors[name] = view
+        if cut is not None:
+            self.model.cuts[name] = cut
+        if f32:
+            self.model.keep_f32.add(name)
+
+    def __setitem__(self, name: str, view: View) -> None:
+        self.put(name, view)
+
+
+class Builder(Block):
+    """The whole model. As a block, it holds the tensors outside the layers."""
+
+    def __init__(self, ledger: Ledger, keys: dict[str, Any], *, fuse_gate_up: bool, mtp: bool) -> None:
+        super().__init__(self, "", "", -1)
+        self.ledger = ledger
+        # GGUF keys without the architecture's prefix. An int is written as u32, a float as f32.
+        self.keys = keys
+        self.fuse_gate_up = fuse_gate_up
+        self.mtp = mtp
+        self.tensors: dict[str, View] = {}
+        self.cuts: dict[str, Cut] = {}
+        self.keep_f32: set[str] = set()
+        self.notes: list[str] = []
+        self.stored_tie: tuple[str, str] | None = None
+
+    def blocks(self, prefix: str, count: int, *, start: int = 0, shift: int = 0) -> Iterator[Block]:
+        """`count` source layers from number `start`. The GGUF numbers them `shift` higher."""
+        for number in range(start, start + count):
+            source = f"{prefix}.{number}."
+            if self.ledger.shapes is None or self.ledger.has_layer(source):
+                yield Block(self, source, f"blk.{number + shift}.", number + shift)
+            else:
+                name = self.ledger.stored_name(source)
+                message = f"layer {name[:-1]} is missing, though config.json counts {start + count} layers"
+                self.ledger.fault("missing", f".{name}", message)
+
+    def drop(self, pattern: str, why: str, *, note: bool = False) -> None:
+        """Leaves out the tensors not yet taken whose stored names start with a match of `pattern`."""
+        count = self.ledger.drop(pattern, why)
+        if count and note:
+            self.notes.append(f"left out {count} tensor{'s' * (count != 1)}: {why}")
+
+    def drop_layers(self, prefix: str, numbers: range, why: str) -> None:
+        if numbers:
+            stored = re.escape(self.ledger.stored_name(f"{prefix}."))
+            self.drop(rf"{stored}({'|'.join(map(str, numbers))})\.", why, note=True)

@@ -1,0 +1,145 @@
+"""What an architecture is, and what comes of applying one to a checkpoint."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ggufsmith.archs import kinds
+from ggufsmith.archs.builder import Builder
+from ggufsmith.archs.config import Config, Hparams
+from ggufsmith.archs.cuts import Cut
+from ggufsmith.archs.errors import Mismatch, Refused
+from ggufsmith.archs.ledger import Ledger, Shapes
+from ggufsmith.archs.settings import Setting
+from ggufsmith.archs.view import View
+
+Describe = Callable[[Hparams, Builder], None]
+
+_TOWERS = (
+    r"(model\.)?(visual|vision_tower|vision_model|audio_tower|multi_modal_projector|mm_projector|connector)\."
+)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    # The first class and the first model type are the text model's own, which `restore` writes.
+    classes: tuple[str, ...]
+    model_types: tuple[str, ...]
+    settings: tuple[Setting, ...]
+    describe: Describe
+    body: str
+    fuses_gate_up: bool
+
+
+@dataclass(frozen=True)
+class Declared:
+    architecture: str
+    hparams: Hparams
+    metadata: dict[str, Any]
+    tensors: dict[str, View]
+    vocab_size: int
+    dropped: dict[str, str]
+    notes: list[str]
+    keep_f32: set[str]
+    cuts: dict[str, Cut]
+    # The source names of (head, embedding), if the config ties them and both are stored. transformers then
+    # ties them only if they are equal, so the head is kept. Whoever finds them equal may declare without it.
+    stored_tie: tuple[str, str] | None = None
+
+
+def architecture(
+    name: str,
+    classes: str | tuple[str, ...],
+    *settings: Setting,
+    model_type: str | tuple[str, ...],
+    body: str = "model",
+    fuses_gate_up: bool = False,
+) -> Callable[[Describe], Architecture]:
+    """Makes an architecture of a function that describes its tensors.
+
+    `name` is llama.cpp's, and `classes` and `model_type` are those of config.json. `body` is the prefix that
+    a checkpoint of the base model lacks. `fuses_gate_up` says that llama.cpp loads `ffn_gate_up_exps` for it.
+    """
+
+    def decorate(describe: Describe) -> Architecture:
+        return Architecture(
+            name,
+            (classes,) if isinstance(classes, str) else classes,
+            (model_type,) if isinstance(model_type, str) else model_type,
+            tuple({setting.name: setting for setting in settings}.values()),
+            describe,
+            body,
+            fuses_gate_up,
+        )
+
+    return decorate
+
+
+def _read_config(architecture: Architecture, raw: Mapping[str, Any]) -> tuple[Config, Hparams]:
+    if not isinstance(raw, Mapping):
+        raise Mismatch("config.json must hold an object")
+    config, h = Config(raw), Hparams()
+    for setting in architecture.settings:
+        setting.read(config, h)
+    if not config.problems:
+        for setting in architecture.settings:
+            setting.check(config, h)
+    if config.problems:
+        raise Mismatch(*config.problems, *config.refusals)
+    return config, h
+
+
+def _fits(value: Any) -> bool:
+    if isinstance(value, float):
+        return abs(value) <= kinds.F32_MAX
+    return not isinstance(value, int) or 0 <= value <= kinds.U32_MAX
+
+
+def declare(
+    architecture: Architecture,
+    config: Mapping[str, Any],
+    shapes: Shapes | None,
+    *,
+    fuse_gate_up: bool = False,
+    mtp: bool = True,
+) -> Declared:
+    """Maps a checkpoint, given by its config and tensor shapes, to GGUF keys and tensors.
+
+    Without shapes, the checkpoint is taken to be in the published layout.
+    """
+    reader, h = _read_config(architecture, config)
+    if fuse_gate_up and not architecture.fuses_gate_up:
+        reader.refusals.append(
+            f"llama.cpp cannot load fused gate and up experts for {architecture.name}: "
+            "convert without --fuse-gate-up-exps"
+        )
+    if reader.refusals:
+        raise Refused(*reader.refusals)
+
+    keys = {key: value for setting in architecture.settings for key, value in setting.keys(h).items()}
+    m = Builder(Ledger(shapes, architecture.body), keys, fuse_gate_up=fuse_gate_up, mtp=mtp)
+    architecture.describe(h, m)
+    m.drop(r"(.*\.)?rotary_emb(_local)?\.(original_)?inv_freq$", "llama.cpp computes the rotary frequencies")
+    m.drop(_TOWERS, "only the text model is converted, without its vision or audio tower", note=True)
+
+    problems = m.ledger.problems(architecture.name)
+    problems += [
+        f"config.json implies {value} for {key}, which a GGUF file cannot hold"
+        for key, value in keys.items()
+        if not _fits(value)
+    ]
+    if problems:
+        raise Mismatch(*problems)
+    return Declared(
+        architecture=architecture.name,
+        hparams=h,
+        metadata={f"{architecture.name}.{key}": value for key, value in keys.items()},
+        tensors=m.tensors,
+        vocab_size=m.tensors["token_embd.weight"].shape[0],
+        dropped=m.ledger.dropped,
+        notes=reader.notes + m.notes,
+        keep_f32=m.keep_f32,
+        cuts=m.cuts,
+        stored_tie=m.stored_tie,
+    )

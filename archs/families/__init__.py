@@ -1,0 +1,1 @@
+"""A file a family. The registry finds every architecture that they declare."""

@@ -1,0 +1,55 @@
+"""Granite, dense and MoE: Llama with four multipliers."""
+
+from collections.abc import Iterator
+
+from ggufsmith.archs import kinds
+from ggufsmith.archs.builder import Block, Builder
+from ggufsmith.archs.config import Hparams
+from ggufsmith.archs.declaration import architecture
+from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
+from ggufsmith.archs.parts.experts import fused_experts, routed_experts, router
+from ggufsmith.archs.parts.fields import ATTENTION_BIAS, MLP_BIAS, decoder, mixture
+from ggufsmith.archs.rope import WITH_FACTORS, Rope
+from ggufsmith.archs.settings import Field
+
+_SETTINGS = (
+    *decoder(vocab=32000, hidden=4096, ffn=11008, layers=32, heads=32, context=2048, eps=1e-6),
+    Rope(scalings=WITH_FACTORS, width_key=True),
+    ATTENTION_BIAS,
+    Field("attention_scale", "attention_multiplier", kinds.real, 1.0, gguf="attention.scale"),
+    Field("embedding_scale", "embedding_multiplier", kinds.real, 1.0, gguf="embedding_scale"),
+    Field("residual_scale", "residual_multiplier", kinds.real, 1.0, gguf="residual_scale"),
+    Field("logit_scale", "logits_scaling", kinds.real, 1.0, gguf="logit_scale"),
+)
+
+
+def _blocks_with_attention(h: Hparams, m: Builder) -> Iterator[Block]:
+    m.keys["vocab_size"] = h.vocab
+    embeddings_and_head(h, m)
+    for b in m.blocks("model.layers", h.layers):
+        norms(h, b)
+        attention(h, b, pairs=True, bias=h.bias, output_bias=h.bias)
+        yield b
+
+
+@architecture("granite", "GraniteForCausalLM", *_SETTINGS, MLP_BIAS, model_type="granite")
+def granite(h: Hparams, m: Builder) -> None:
+    for b in _blocks_with_attention(h, m):
+        feed_forward(h, b, bias=h.mlp_bias)
+
+
+@architecture(
+    "granitemoe",
+    "GraniteMoeForCausalLM",
+    *_SETTINGS,
+    *mixture("num_local_experts", experts=8, used=2),
+    model_type="granitemoe",
+)
+def granite_moe(h: Hparams, m: Builder) -> None:
+    for b in _blocks_with_attention(h, m):
+        moe = b.within("block_sparse_moe")
+        router(h, moe, "router.layer.weight", "router.weight")
+        if moe.has("input_linear.weight", published=True) or moe.has("output_linear.weight"):
+            fused_experts(h, moe, "input_linear.weight", "output_linear.weight")
+        else:
+            routed_experts(h, moe)

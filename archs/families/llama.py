@@ -1,0 +1,28 @@
+"""Llama, and the many models that are published as one."""
+
+from ggufsmith.archs.builder import Builder
+from ggufsmith.archs.config import Hparams
+from ggufsmith.archs.declaration import architecture
+from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
+from ggufsmith.archs.parts.fields import ATTENTION_BIAS, MLP_BIAS, decoder
+from ggufsmith.archs.rope import WITH_FACTORS, Rope
+
+
+@architecture(
+    "llama",
+    "LlamaForCausalLM",
+    *decoder(
+        vocab=32000, hidden=4096, ffn=11008, layers=32, heads=32, context=2048, eps=1e-6, head_keys=True
+    ),
+    Rope(scalings=WITH_FACTORS, width_key=True),
+    ATTENTION_BIAS,
+    MLP_BIAS,
+    model_type="llama",
+)
+def llama(h: Hparams, m: Builder) -> None:
+    m.keys["vocab_size"] = h.vocab
+    embeddings_and_head(h, m)
+    for b in m.blocks("model.layers", h.layers):
+        norms(h, b)
+        attention(h, b, pairs=True, bias=h.bias, output_bias=h.bias)
+        feed_forward(h, b, bias=h.mlp_bias)

@@ -1,0 +1,42 @@
+"""MiniMax-M2."""
+
+from ggufsmith.archs.builder import Builder
+from ggufsmith.archs.config import Hparams
+from ggufsmith.archs.declaration import architecture
+from ggufsmith.archs.parts.dense import attention, embeddings_and_head, norms
+from ggufsmith.archs.parts.experts import NUMBERED, SIGMOID, routed_experts, router, sparse_block
+from ggufsmith.archs.parts.fields import decoder, mixture, no_window
+from ggufsmith.archs.rope import Rope
+from ggufsmith.archs.settings import Require
+
+
+@architecture(
+    "minimax-m2",
+    "MiniMaxM2ForCausalLM",
+    *decoder(
+        vocab=200064,
+        hidden=3072,
+        ffn=1536,
+        layers=62,
+        heads=48,
+        kv_heads=8,
+        head_dim=128,
+        context=196608,
+        eps=1e-6,
+    ),
+    *mixture("num_local_experts", experts=256, used=8),
+    Rope(base=5e6, partial=1.0, width_keys=("rotary_dim",), width_key=True),
+    Require("scoring_func", "sigmoid", why="MiniMax-M2 routes by sigmoid in transformers, whatever is asked"),
+    *no_window(),
+    model_type="minimax_m2",
+)
+def minimax_m2(h: Hparams, m: Builder) -> None:
+    m.keys.update(expert_gating_func=SIGMOID, expert_feed_forward_length=h.expert_ffn)
+    embeddings_and_head(h, m, engine_ties=False)
+    for b in m.blocks("model.layers", h.layers):
+        norms(h, b)
+        attention(h, b, qk_norm="all heads")
+        moe = sparse_block(b)
+        router(h, moe)
+        b["exp_probs_b.bias"] = moe.take("e_score_correction_bias", h.experts)
+        routed_experts(h, moe, NUMBERED)

@@ -1,0 +1,37 @@
+"""Qwen3-MoE."""
+
+from ggufsmith.archs.builder import Builder
+from ggufsmith.archs.config import Hparams
+from ggufsmith.archs.declaration import architecture
+from ggufsmith.archs.parts.dense import attention, embeddings_and_head, norms
+from ggufsmith.archs.parts.experts import routed_experts, router
+from ggufsmith.archs.parts.fields import (
+    ALL_LAYERS_SPARSE,
+    ALWAYS_NORMALISED,
+    NO_ATTENTION_BIAS,
+    NO_SWITCHED_WINDOW,
+    decoder,
+    mixture,
+)
+from ggufsmith.archs.rope import Rope
+
+
+@architecture(
+    "qwen3moe",
+    "Qwen3MoeForCausalLM",
+    *decoder(vocab=151936, hidden=2048, ffn=6144, layers=24, heads=32, kv_heads=4, context=32768, eps=1e-6),
+    *mixture("num_experts", experts=128, used=8, width=768),
+    Rope(),
+    ALWAYS_NORMALISED,
+    NO_ATTENTION_BIAS,
+    *ALL_LAYERS_SPARSE,
+    *NO_SWITCHED_WINDOW,
+    model_type="qwen3_moe",
+)
+def qwen3_moe(h: Hparams, m: Builder) -> None:
+    embeddings_and_head(h, m)
+    for b in m.blocks("model.layers", h.layers):
+        norms(h, b)
+        attention(h, b, qk_norm="head")
+        router(h, b.within("mlp"))
+        routed_experts(h, b.within("mlp"))

@@ -1,0 +1,1 @@
+"""The fields and tensors that families have in common."""

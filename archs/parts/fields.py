@@ -1,0 +1,190 @@
+"""The settings that most decoders share. A family passes its own defaults, which are transformers'."""
+
+from typing import Any
+
+from ggufsmith.archs import kinds
+from ggufsmith.archs.config import ABSENT, Hparams
+from ggufsmith.archs.facts import FileFacts
+from ggufsmith.archs.settings import Field, Require, Rule, Setting, has_tensor
+
+HEAD_KEYS = ("attention.key_length", "attention.value_length")
+layer_count = kinds.integer(1, kinds.MAX_LAYERS)
+expert_count = kinds.integer(1, kinds.MAX_EXPERTS)
+
+
+def vocabulary_rows(file: FileFacts) -> int:
+    return file.shapes["token_embd.weight"][0]
+
+
+def main_layers(file: FileFacts) -> Any:
+    return file.key("block_count") - file.key("nextn_predict_layers", 0)
+
+
+def tie(default: bool) -> Field:
+    return Field(
+        "tied",
+        "tie_word_embeddings",
+        kinds.flag,
+        default,
+        from_file=lambda f: "output.weight" not in f.shapes,
+    )
+
+
+def _uneven_heads(h: Hparams) -> str | None:
+    if h.heads % h.kv_heads:
+        return f"{h.heads} attention heads cannot be shared out among {h.kv_heads} key-value heads"
+    return None
+
+
+def _too_many_used(h: Hparams) -> str | None:
+    return f"{h.experts_used} experts are used, of only {h.experts}" if h.experts_used > h.experts else None
+
+
+def _head_width(h: Hparams) -> str | None:
+    if h.heads * h.head_dim == h.hidden:
+        return None
+    return (
+        f"{h.heads} heads (head_dim {h.head_dim}) do not add up to the hidden size {h.hidden}, "
+        "which llama.cpp takes for granted in this architecture"
+    )
+
+
+EVEN_HEADS = Rule("even heads", _uneven_heads)
+ENOUGH_EXPERTS = Rule("enough experts", _too_many_used)
+HEADS_FILL_HIDDEN = Rule("heads fill hidden", _head_width, engine=True)
+CAUSAL = (
+    Require("is_causal", True, None, why="llama.cpp runs this architecture with causal attention"),
+    Require("use_bidirectional_attention", False, None, why="llama.cpp runs it with causal attention"),
+    Require("per_layer_config", None, {}, why="llama.cpp gives all of its layers the same settings"),
+)
+SILU = Require("hidden_act", "silu", "swish", why="llama.cpp always uses SiLU in this architecture")
+ATTENTION_BIAS = Field("bias", "attention_bias", kinds.flag, False, from_file=has_tensor("attn_q.bias"))
+NO_ATTENTION_BIAS = Require("attention_bias", False, None, why="llama.cpp has no place for these biases here")
+MLP_BIAS = Field("mlp_bias", "mlp_bias", kinds.flag, False, from_file=has_tensor("ffn_up.bias"))
+NO_MLP_BIAS = Require("mlp_bias", False, None, why="llama.cpp has no place for these biases here")
+
+
+def decoder(
+    *,
+    vocab: Any = ABSENT,
+    hidden: Any = ABSENT,
+    ffn: Any = ABSENT,
+    layers: Any = ABSENT,
+    heads: Any = ABSENT,
+    kv_heads: int | None = None,
+    head_dim: int | None = None,
+    context: Any = ABSENT,
+    eps: Any = ABSENT,
+    tied: bool = False,
+    head_keys: bool = False,
+) -> tuple[Setting, ...]:
+    """The fields of a Llama-like decoder, under the names of the arguments, which are their defaults.
+
+    The head size is written if the config gives it, if it has a default, or with `head_keys`.
+    """
+
+    def all_heads(h: Hparams) -> Any:
+        return h.heads
+
+    def even_share(h: Hparams) -> Any:
+        return h.hidden // h.heads
+
+    return (
+        Field("layers", "num_hidden_layers", layer_count, layers, gguf="block_count", from_file=main_layers),
+        Field("context", "max_position_embeddings", kinds.length, context, gguf="context_length"),
+        Field("hidden", "hidden_size", kinds.size, hidden, gguf="embedding_length"),
+        Field("ffn", "intermediate_size", kinds.size, ffn, gguf="feed_forward_length"),
+        Field("heads", "num_attention_heads", kinds.head_size, heads, gguf="attention.head_count"),
+        Field(
+            "kv_heads",
+            "num_key_value_heads",
+            kinds.head_size,
+            kv_heads or all_heads,
+            gguf="attention.head_count_kv",
+            null=all_heads,
+            from_file=lambda file: file.key("attention.head_count_kv", file.key("attention.head_count")),
+        ),
+        Field("stated_head_dim", "head_dim", kinds.head_size, None, gguf=HEAD_KEYS),
+        Field(
+            "head_dim",
+            "head_dim",
+            kinds.head_size,
+            head_dim or even_share,
+            gguf=HEAD_KEYS if head_keys or head_dim else (),
+            null=even_share,
+        ),
+        Field("eps", "rms_norm_eps", kinds.real, eps, gguf="attention.layer_norm_rms_epsilon"),
+        Field("vocab", "vocab_size", kinds.size, vocab, from_file=vocabulary_rows),
+        tie(tied),
+        EVEN_HEADS,
+        SILU,
+        *CAUSAL,
+    )
+
+
+def mixture(
+    count_key: str, *, experts: Any = ABSENT, used: Any = ABSENT, width: int | None = None
+) -> tuple[Setting, ...]:
+    """Gives `h.experts`, `h.experts_used` and `h.expert_ffn`. `count_key` is the published spelling.
+
+    `width` is the default of `moe_intermediate_size`. Without it, experts are `intermediate_size` wide.
+    """
+    counts = (count_key, "num_local_experts", "num_experts", "n_routed_experts")
+    used_keys = ("num_experts_per_tok", "num_experts_per_token")
+    return (
+        Field("experts", counts, expert_count, experts, gguf="expert_count"),
+        Field("experts_used", used_keys, expert_count, used, gguf="expert_used_count"),
+        Field("expert_ffn", "moe_intermediate_size", kinds.size, width, gguf="expert_feed_forward_length")
+        if width
+        else Field("expert_ffn", "intermediate_size", kinds.size, lambda h: h.ffn),
+        ENOUGH_EXPERTS,
+    )
+
+
+def _window_fault(h: Hparams) -> str | None:
+    if not h.window or h.window >= h.context or not getattr(h, "use_window", True):
+        return None
+    layer_types = getattr(h, "layer_types", None)
+    if layer_types is not None and "sliding_attention" not in layer_types:
+        return None
+    if layer_types is None and getattr(h, "first_window_layer", 0) >= h.layers:
+        return None
+    return (
+        f"sliding_window is {h.window}, but llama.cpp attends to the whole text in this architecture. "
+        f"Set max_position_embeddings to {h.window} and keep to that context, in which the two agree"
+    )
+
+
+def no_window(default: int | None = None) -> tuple[Setting, ...]:
+    """Refuses a sliding window that is shorter than the context, for an engine graph that has none."""
+    return (
+        Field(
+            "window",
+            "sliding_window",
+            kinds.integer(0, kinds.U32_MAX),
+            default,
+            null=None,
+            from_file=lambda file: None,
+        ),
+        Rule("no window", _window_fault, engine=True),
+    )
+
+
+LAYER_TYPES = Field("layer_types", "layer_types", kinds.list_of(kinds.text), None)
+# Qwen's window is off unless it is switched on.
+NO_SWITCHED_WINDOW = (*no_window(4096), Field("use_window", "use_sliding_window", kinds.flag, False))
+NO_LATE_WINDOW = (
+    *NO_SWITCHED_WINDOW,
+    LAYER_TYPES,
+    Field("first_window_layer", "max_window_layers", kinds.size_or_zero, 28),
+)
+ALL_LAYERS_SPARSE = (
+    Require("mlp_only_layers", [], None, why="llama.cpp has no dense layers in this architecture"),
+    Require("decoder_sparse_step", 1, why="llama.cpp has no dense layers in this architecture"),
+)
+ALWAYS_NORMALISED = Require(
+    "norm_topk_prob", True, default=False, why="llama.cpp always renormalises the chosen experts' weights"
+)
+NEVER_NORMALISED = Require(
+    "norm_topk_prob", False, None, why="llama.cpp never renormalises the chosen experts' weights here"
+)

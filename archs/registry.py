@@ -1,0 +1,120 @@
+"""Finds the architecture of a config, among ours and those that other packages register."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+from ggufsmith.archs import families
+from ggufsmith.archs.config import shown, text_model_config
+from ggufsmith.archs.declaration import Architecture
+from ggufsmith.archs.errors import Mismatch, Refused
+
+ENTRY_POINT_GROUP = "ggufsmith.architectures"
+
+# llama.cpp loads these, and computes something else than transformers does.
+_COMPUTED_DIFFERENTLY = {
+    ("PhimoeForCausalLM", "phimoe"): (
+        "Phi-MoE picks and weighs its experts with SparseMixer, where llama.cpp takes a plain softmax"
+    ),
+}
+
+
+def _declared_in(holder: object) -> list[Architecture]:
+    if isinstance(holder, Architecture):
+        return [holder]
+    return [value for value in vars(holder).values() if isinstance(value, Architecture)]
+
+
+@cache
+def built_in() -> tuple[Architecture, ...]:
+    names = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
+    modules = (importlib.import_module(f"{families.__name__}.{name}") for name in names)
+    return tuple(found for module in modules for found in _declared_in(module))
+
+
+@cache
+def _plug_ins() -> tuple[tuple[Architecture, ...], tuple[str, ...]]:
+    """What other packages register, and why some of it did not load."""
+    from importlib.metadata import entry_points  # Slow, and most runs never get here.
+
+    found: list[Architecture] = []
+    failures: list[str] = []
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            declared = _declared_in(entry.load())
+            if not declared:
+                raise TypeError("it declares no architecture")
+            found += declared
+        except Exception as error:  # Other people's code may raise anything.
+            failures.append(f"the plug-in {entry.name} ({entry.value}) did not load: {error!r}")
+    return tuple(found), tuple(failures)
+
+
+def architectures() -> Iterator[Architecture]:
+    """Ours first, so that a plug-in cannot change how a known model converts."""
+    yield from built_in()
+    yield from _plug_ins()[0]
+
+
+def plug_in_failures() -> tuple[str, ...]:
+    return _plug_ins()[1]
+
+
+def supported() -> list[tuple[str, str]]:
+    """Each Hugging Face class with its name in llama.cpp."""
+    return sorted({(name, known.name) for known in architectures() for name in known.classes})
+
+
+def _class_key(name: str) -> str:
+    """The same for a model, its base model without a head, and the name that FSDP saves it under."""
+    name = name.removeprefix("FSDP").lower()
+    return f"{name.removesuffix('model')}forcausallm" if name.endswith("model") else name
+
+
+def _identity(config: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The config's class names and model types."""
+    if not isinstance(config, Mapping):
+        raise Mismatch("config.json must hold an object")
+    classes = config.get("architectures") or []
+    classes = [classes] if isinstance(classes, str) else classes
+    if not isinstance(classes, list | tuple) or not all(isinstance(name, str) for name in classes):
+        raise Mismatch(f"config.json: architectures is {shown(classes)}, but must be a list of class names")
+    types = [config.get("model_type"), text_model_config(config).get("model_type")]
+    model_types = [name for name in types if isinstance(name, str) and name]
+    if not classes and not model_types:
+        raise Mismatch(
+            "config.json has neither architectures nor model_type: add one from the original config"
+        )
+    return list(classes), model_types
+
+
+def find(config: Mapping[str, Any]) -> Architecture:
+    """By class name. The model type decides only if no class is named, since another class is other code."""
+    classes, model_types = _identity(config)
+    keys = {_class_key(name) for name in classes}
+    for known in architectures():
+        if keys.intersection(map(_class_key, known.classes)):
+            return known
+        if not classes and set(model_types).intersection(known.model_types):
+            return known
+    raise Refused(_why_not(classes, model_types), *plug_in_failures())
+
+
+def _why_not(classes: list[str], model_types: list[str]) -> str:
+    import difflib
+
+    name = (classes or model_types)[0][:200]
+    for (class_name, model_type), why in _COMPUTED_DIFFERENTLY.items():
+        if _class_key(name) == _class_key(class_name) or model_type in model_types:
+            return f"{name} is refused, because its file would load and give wrong results: {why}"
+    known = list(architectures())
+    same_type = [one.classes[0] for one in known if set(model_types).intersection(one.model_types)]
+    names = {n.lower(): n for one in known for n in (one.classes if classes else one.model_types)}
+    nearest = same_type or [names[n] for n in difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)]
+    hint = f" The nearest is {nearest[0]}." if nearest else ""
+    return (
+        f"config.json: the architecture {name!r} is not supported.{hint} "
+        "--print-supported-models lists them all, and a plug-in can add one"
+    )

@@ -1,0 +1,67 @@
+"""The real llama.cpp, as an oracle."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+# About a hundred tokens in the tiny vocabulary.
+TEXT = (
+    "The router sends each token to three of twelve experts, and 47 quiet foxes jump over the lazy dog. "
+    "Why would a wizard vex them? Nobody knows: x = (y + 1) * 2."
+)
+
+
+def program(name):
+    folder = os.environ.get("GGUFSMITH_LLAMA_BIN")
+    found = (folder and shutil.which(name, path=folder)) or shutil.which(name)
+    assert found, f"{name} is neither in $GGUFSMITH_LLAMA_BIN nor on PATH: the README says how to get it"
+    return Path(found)
+
+
+def run(name, *args):
+    """Runs a program of llama.cpp. The caller judges its exit status."""
+    command = [str(program(name)), *map(str, args)]
+    return subprocess.run(
+        command,
+        capture_output=True,
+        stdin=subprocess.DEVNULL,
+        encoding="utf-8",
+        errors="replace",
+        check=False,
+    )
+
+
+def logits(path, text=TEXT, *options, context=256):
+    """The text's token ids, and the logits after each of them, with nothing rounded to f16."""
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder, "results.gguf")
+        exact = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
+        quick = ("-t", 1, "-c", context, "--fit", "off")
+        done = run("llama-results", "-m", path, "-p", text, "--output", results, *exact, *quick, *options)
+        assert done.returncode == 0, done.stderr[-3000:]
+        tensors = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
+    ids = tensors["tokens"].tolist()
+    return ids, tensors["logits"].reshape(len(ids), -1)
+
+
+def tokenize(path, text):
+    """The ids of the text alone, with no BOS. Special tokens in it are recognised."""
+    with tempfile.TemporaryDirectory() as folder:
+        prompt = Path(folder, "prompt.txt")
+        prompt.write_bytes(text.encode())
+        done = run(
+            "llama-tokenize", "-m", path, "-f", prompt, "--ids", "--no-bos", "--no-escape", "--log-disable"
+        )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return [int(word) for word in done.stdout.strip().splitlines()[-1].strip("[]").split(",") if word]
+
+
+def logit_errors(ours, reference):
+    """For each position, the mean squared difference over the variance of the reference's logits."""
+    reference = np.asarray(reference, np.float64)
+    return ((ours - reference) ** 2).mean(axis=-1) / reference.var(axis=-1)
