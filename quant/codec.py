@@ -1,0 +1,214 @@
+"""Floats to blocks and back, on the calling thread and without the GIL.
+
+Floats are f32, f16, or bf16 held as uint16. Blocks are uint8, one row of bytes for each row of floats.
+"""
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.quant import _pack, formats
+from ggufsmith.quant.errors import NonFiniteError, QuantError, RangeError
+
+SIMD_VARIABLE = "GGUFSMITH_SIMD"
+# The code paths that this machine can run, best first. All give the same bytes.
+SIMD_PATHS = _pack.paths()
+
+_FLOAT_TYPES = {np.dtype(np.float32): "f32", np.dtype(np.float16): "f16", np.dtype(np.uint16): "bf16"}
+_IN_C = frozenset((*formats.FLOAT_TYPES, *formats.KERNEL_TYPES))
+_PLAIN_NUMBERS = {"i8": "<i1", "i16": "<i2", "i32": "<i4", "i64": "<i8", "f64": "<f8"}
+_FAULT_NON_FINITE = 1
+
+
+class RowErrors(NamedTuple):
+    """For each row, with `e` the decoded value less the source's `x`. A NaN or infinity shows in `error`."""
+
+    error: NDArray[np.float64]  # sum of e * e
+    source: NDArray[np.float64]  # sum of x * x
+    product: NDArray[np.float64]  # sum of e * x
+    worst: NDArray[np.float64]  # largest |e|
+
+
+def simd_path() -> str:
+    """The code path in use: the best one, unless the environment names another."""
+    path = os.environ.get(SIMD_VARIABLE) or SIMD_PATHS[0]
+    if path not in SIMD_PATHS:
+        raise QuantError(f"{SIMD_VARIABLE} is {path!r}; unset it, or use {' or '.join(SIMD_PATHS)}")
+    return path
+
+
+def pack_into(
+    src: NDArray[Any],
+    dst: NDArray[np.uint8],
+    type: str,
+    importance: NDArray[Any] | None = None,
+    keep_grid: bool = False,
+) -> None:
+    """Packs the matrix `src` into `dst`, whose rows may be any distance apart.
+
+    `importance` weighs each column's squared error; the float types, q8_0 and the ternary types ignore it.
+    With `keep_grid`, q4_0 blocks that are already 4-bit integers times a scale keep those integers.
+    """
+    if type not in formats.ENCODABLE:
+        raise QuantError(f"cannot write {type}; use one of {', '.join(formats.ENCODABLE)}")
+    _check_pair(src, dst, type)
+    if importance is not None:
+        importance = checked_importance(importance, src.shape[1])
+    if type not in _IN_C:
+        dst[...] = _pack_ternary(src, type)
+        return
+    faults = _pack.pack(simd_path(), src, _float_id(src), dst, _id(type), importance, keep_grid)
+    if faults:
+        raise _fault(src, type, non_finite=bool(faults & _FAULT_NON_FINITE))
+
+
+def pack(
+    src: NDArray[Any], type: str, importance: NDArray[Any] | None = None, keep_grid: bool = False
+) -> NDArray[np.uint8]:
+    """`pack_into` a new array. `src` may have any number of axes before its rows."""
+    rows = _as_rows(src)
+    dst = np.empty((rows.shape[0], formats.row_bytes(type, rows.shape[1])), np.uint8)
+    pack_into(rows, dst, type, importance, keep_grid)
+    return dst.reshape(*src.shape[:-1], dst.shape[1])
+
+
+def unpack(
+    blocks: NDArray[np.uint8], type: str, out: NDArray[np.float32] | None = None
+) -> NDArray[np.float32]:
+    """Decodes rows of blocks, under any number of leading axes."""
+    rows = _as_rows(blocks)
+    shape = (*blocks.shape[:-1], formats.row_length(type, rows.shape[1]))
+    out = _output(out, shape)
+    if rows.dtype != np.uint8:
+        raise QuantError(f"blocks must be uint8, not {rows.dtype}")
+    if rows.strides[1] != 1:
+        rows = np.ascontiguousarray(rows)
+    if type not in _IN_C:
+        out[...] = _unpack_elsewhere(rows, type).reshape(shape)
+    elif out.flags.c_contiguous or (out.ndim == 2 and out.strides[1] == out.itemsize):
+        _pack.unpack(simd_path(), rows, _id(type), _as_rows(out))
+    else:
+        out[...] = unpack(blocks, type)
+    return out
+
+
+def to_f32(a: NDArray[Any], out: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
+    """Widens floats of any shape, NaNs included. Without `out`, an f32 array is returned as it is."""
+    type = float_type(a)
+    if type == "f32" and out is None:
+        return a
+    out = _output(out, a.shape)
+    if type == "f32":
+        out[...] = a
+    elif a.ndim and a.strides[-1] == a.itemsize:
+        unpack(a.view(np.uint8), type, out)
+    elif a.ndim == 2 and out.flags.c_contiguous:
+        # The packer transposes fastest, and as f32 it copies even the values that it objects to.
+        _pack.pack(simd_path(), a, _id(type), out.view(np.uint8), _id("f32"), None, False)
+    else:
+        out[...] = unpack(np.ascontiguousarray(a).reshape(-1).view(np.uint8), type).reshape(a.shape)
+    return out
+
+
+def compare(blocks: NDArray[np.uint8], type: str, src: NDArray[Any]) -> RowErrors:
+    """How far the blocks are from the matrix `src`, in one pass that stores no decoded copy."""
+    _check_pair(src, blocks, type)
+    if type not in _IN_C:
+        blocks, type = unpack(blocks, type).view(np.uint8), "f32"
+    sums = np.zeros((src.shape[0], len(RowErrors._fields)))
+    _pack.compare(simd_path(), src, _float_id(src), blocks, _id(type), sums)
+    return RowErrors(*sums.T)
+
+
+def on_q4_0_grid(rows: NDArray[Any]) -> bool:
+    return False
+
+
+def float_type(a: NDArray[Any]) -> str:
+    if a.dtype not in _FLOAT_TYPES:
+        raise QuantError(f"values must be f32, f16 or bf16, not {a.dtype}")
+    return _FLOAT_TYPES[a.dtype]
+
+
+def checked_importance(importance: NDArray[Any], cols: int) -> NDArray[np.float32]:
+    with np.errstate(over="ignore"):
+        weights = np.ascontiguousarray(importance, np.float32)
+    if weights.shape != (cols,):
+        raise QuantError(f"the importance has shape {weights.shape}, but rows have {cols} values")
+    if cols and not (weights.min() >= 0 and weights.max() < np.inf):
+        raise QuantError("the importance must be finite and not negative")
+    return weights
+
+
+def _id(type: str) -> int:
+    return formats.FORMATS[type].ggml_id
+
+
+def _float_id(a: NDArray[Any]) -> int:
+    return _id(float_type(a))
+
+
+def _as_rows(a: NDArray[Any]) -> NDArray[Any]:
+    if a.ndim == 2:
+        return a
+    return a.reshape(int(np.prod(a.shape[:-1])), a.shape[-1] if a.ndim else 1)
+
+
+def _output(out: NDArray[np.float32] | None, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    if out is None:
+        return np.empty(shape, np.float32)
+    if out.shape != shape or out.dtype != np.float32:
+        raise QuantError(f"the output must be float32 of shape {shape}, not {out.dtype} of shape {out.shape}")
+    return out
+
+
+def _check_pair(floats: NDArray[Any], blocks: NDArray[np.uint8], type: str) -> None:
+    if floats.ndim != 2:
+        raise QuantError(f"the values must be a matrix, not of shape {floats.shape}")
+    shape = (floats.shape[0], formats.row_bytes(type, floats.shape[1]))
+    if blocks.shape != shape or blocks.dtype != np.uint8:
+        raise QuantError(
+            f"{type} blocks for {floats.shape} values are uint8 of shape {shape}, "
+            f"not {blocks.dtype} of shape {blocks.shape}"
+        )
+
+
+def _fault(src: NDArray[Any], type: str, *, non_finite: bool) -> QuantError:
+    values = to_f32(src)
+    if non_finite:
+        return NonFiniteError(f"it holds {'a NaN' if np.isnan(values).any() else 'an infinity'}")
+    what = type if type in formats.FLOAT_TYPES else f"the f16 scale of a {type} block"
+    wider = "f32" if type == "bf16" else "bf16 or f32"
+    return RangeError(
+        f"a value of magnitude {np.abs(values).max():.6g} overflows {what}; store it as {wider}"
+    )
+
+
+def _pack_ternary(src: NDArray[Any], type: str) -> NDArray[Any]:
+    import gguf
+
+    values = np.ascontiguousarray(to_f32(src))
+    if not values.size:
+        return np.empty((len(values), formats.row_bytes(type, values.shape[1])), np.uint8)
+    largest = np.abs(values).max()
+    # The scale is the block's largest magnitude, and 65520 is the first to round to an infinite f16.
+    if not largest < 65520:
+        raise _fault(src, type, non_finite=not np.isfinite(largest))
+    with np.errstate(over="ignore", invalid="ignore"):
+        return gguf.quants.quantize(values, gguf.GGMLQuantizationType(_id(type)))
+
+
+def _unpack_elsewhere(rows: NDArray[np.uint8], type: str) -> NDArray[Any]:
+    if type in _PLAIN_NUMBERS:
+        return np.ascontiguousarray(rows).view(_PLAIN_NUMBERS[type])
+    if not rows.size:
+        return np.empty(0, np.float32)
+    import gguf
+
+    try:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return gguf.quants.dequantize(np.ascontiguousarray(rows), gguf.GGMLQuantizationType(_id(type)))
+    except (NotImplementedError, ValueError) as error:
+        raise QuantError(f"neither ggufsmith nor the installed gguf package can decode {type}") from error

@@ -1,0 +1,45 @@
+/* All the packers, compiled once for each instruction set by the file that includes this. */
+#include "pack.h"
+#include "simd.h"
+
+#include "blocks.h"
+
+#include "floats.h"
+#include "decode.h"
+#include "reference.h"
+#include "matrices.h"
+
+static const Codec CODECS[] = {
+    [TYPE_F32] = {1, 4, encode_f32, decode_f32},
+    [TYPE_F16] = {1, 2, encode_f16, decode_f16},
+    [TYPE_BF16] = {1, 2, encode_bf16, decode_bf16},
+    [TYPE_Q8_0] = {32, 34, encode_q8_0, decode_q8_0},
+    [TYPE_Q4_0] = {32, 18, encode_reference_q4_0, decode_q4_0},
+};
+
+static int block_size(int type, int *weights, int *bytes) {
+    if (type < 0 || type >= (int)(sizeof CODECS / sizeof *CODECS) || !CODECS[type].encode) return 0;
+    *weights = CODECS[type].weights;
+    *bytes = CODECS[type].bytes;
+    return 1;
+}
+
+KERNEL int pack_matrix(const Matrix *from, const Blocks *to, const float *importance, int keep_grid) {
+    Codec codec = CODECS[to->type];
+    (void)keep_grid;
+    const int weighs = codec.weights > 1 && to->type != TYPE_Q8_0;
+    return pack_with(&codec, *from, to, weighs ? importance : NULL);
+}
+
+KERNEL void unpack_matrix(const Blocks *from, char *to, ptrdiff_t rows, ptrdiff_t cols, ptrdiff_t row_stride) {
+    const Codec *codec = &CODECS[from->type];
+    for (ptrdiff_t row = 0; row < rows; row++) {
+        codec->decode(from->data + row * from->row_stride, cols / codec->weights, to + row * row_stride);
+    }
+}
+
+KERNEL void compare_matrix(const Matrix *source, const Blocks *blocks, RowErrors *errors) {
+    compare_with(&CODECS[blocks->type], source, blocks, errors);
+}
+
+#define KERNELS(name) {name, block_size, pack_matrix, unpack_matrix, compare_matrix}

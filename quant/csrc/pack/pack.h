@@ -1,0 +1,59 @@
+/* What the packers offer to the Python module and to the test driver. */
+#ifndef GGUFSMITH_PACK_H
+#define GGUFSMITH_PACK_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "cpu.h"
+
+/* Bits of a kernel's result. After any of them the output means nothing. */
+enum { FAULT_NON_FINITE = 1, FAULT_RANGE = 2 };
+
+/* Floats of type TYPE_F32, TYPE_F16 or TYPE_BF16. Strides are in bytes, and may be zero or negative. */
+typedef struct {
+    const char *data;
+    int type;
+    ptrdiff_t rows, cols, row_stride, col_stride;
+} Matrix;
+
+/* Rows of blocks, as many and as long as those of the Matrix that goes with them. */
+typedef struct {
+    uint8_t *data;
+    int type;
+    ptrdiff_t row_stride;
+} Blocks;
+
+/* Sums for one row, where e is the decoded value less the source's value x. */
+typedef struct {
+    double error, source, product; /* of e * e, x * x and e * x */
+    double worst;                  /* the largest |e| */
+} RowErrors;
+
+typedef struct {
+    const char *name;
+    /* Gives the weights and bytes in a block, or returns 0 for a type that has no kernels. */
+    int (*block_size)(int type, int *weights, int *bytes);
+    /* `importance` is null, or has a weight for each column. */
+    int (*pack)(const Matrix *from, const Blocks *to, const float *importance, int keep_grid);
+    /* `to` is f32 with contiguous rows. */
+    void (*unpack)(const Blocks *from, char *to, ptrdiff_t rows, ptrdiff_t cols, ptrdiff_t row_stride);
+    /* Adds to `errors`, which has an entry for each row. */
+    void (*compare)(const Matrix *source, const Blocks *blocks, RowErrors *errors);
+} Kernels;
+
+extern const Kernels portable_kernels, avx2_kernels, neon_kernels;
+
+/* The kernels that this machine can run, best first. Returns how many. */
+static inline int usable_kernels(const Kernels *found[2]) {
+    int count = 0;
+#if defined(CPU_X86)
+    if (cpu_has_avx2()) found[count++] = &avx2_kernels;
+#elif defined(CPU_ARM)
+    found[count++] = &neon_kernels;
+#endif
+    found[count++] = &portable_kernels;
+    return count;
+}
+
+#endif
