@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,17 @@ class View:
     def map(self, function: Elementwise, inverse: Elementwise) -> View:
         """Applies `function` to each element, in f32. Both functions must be picklable."""
         return Mapped(self.shape, self, function, inverse)
+
+    def substituted(self, views: Mapping[str, View]) -> View:
+        """This view with each source replaced by the view of its name."""
+        match self:
+            case Source():
+                return views[self.name]
+            case Derived():
+                return replace(self, base=self.base.substituted(views))
+            case Joined():
+                return replace(self, parts=tuple(part.substituted(views) for part in self.parts))
+        return self
 
     def leaves(self) -> Iterator[Source]:
         for part in self.inputs:

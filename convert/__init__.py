@@ -1,0 +1,41 @@
+"""Hugging Face checkpoints to GGUF in one pass. The names in `__all__` are the whole public interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from ggufsmith.api import convert, plan
+
+# Imported on first use, so that a command's help appears at once.
+_EXPORTS = {
+    "api": ("convert", "plan"),
+    "arrays": ("dequantize", "quantize"),
+    "check.inspection": ("inspect",),
+    "check.verification": ("verify",),
+    "errors": (
+        "GgufsmithError",
+        "NetworkError",
+        "OutputError",
+        "SourceError",
+        "UnsupportedError",
+        "UsageError",
+        "WeightError",
+    ),
+    "plans": ("Plan", "PlannedFile", "PlannedTensor", "Result"),
+    "progress": ("Progress",),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = ["convert", "plan"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ggufsmith' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ggufsmith.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ggufsmith import card
+import numpy as np
+
+from ggufsmith import card, reading
 from ggufsmith.archs import registry
 from ggufsmith.archs.declaration import Declared, declare
 from ggufsmith.archs.errors import Mismatch, Refused
-from ggufsmith.archs.view import View
+from ggufsmith.archs.view import Source, View
 from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError
 from ggufsmith.header import MetaValue
 from ggufsmith.progress import ProgressCallback
@@ -38,6 +40,8 @@ class Model:
     inputs: tuple[Path, ...] = ()
     # Changes when the source does. Empty when that cannot be told, which rules out resuming.
     identity: str = ""
+    # Tensors that must begin a new split, to keep the cuts of a split source.
+    split_starts: frozenset[str] = frozenset()
 
 
 def load_model(
@@ -56,7 +60,7 @@ def load_model(
     fuse_gate_up_exps: bool = False,
     progress: ProgressCallback | None = None,
 ) -> Model:
-    """Reads a checkpoint's headers and small files, and raises everything that is wrong with them together."""
+    """Reads a checkpoint's headers and small files, and raises all that is wrong with them together."""
     notes: list[str] = []
     checkpoint = open_checkpoint(
         source,
@@ -90,6 +94,10 @@ def load_model(
         except GgufsmithError as further:
             raise SourceError(*dict.fromkeys(error.problems + further.problems)) from None
         raise
+    if shapes and declared.stored_tie and _same_values(*(checkpoint.tensors[n] for n in declared.stored_tie)):
+        # As in transformers, a stored head is tied only if it equals the embedding.
+        del shapes[declared.stored_tie[0]]
+        declared = declared_model(checkpoint.config, shapes, fuse_gate_up=fuse_gate_up_exps, mtp=mtp)
     notes += declared.notes
     tensors = {} if vocab_only else dict(declared.tensors)
     general = card.general_metadata(
@@ -131,6 +139,14 @@ def declared_model(
         raise SourceError(*error.args) from None
     except Refused as error:
         raise UnsupportedError(*error.args) from None
+
+
+def _same_values(first: Stored, second: Stored) -> bool:
+    view = Source("tensor", first.shape)
+    return first is second or all(
+        np.array_equal(*(reading.read_f32(view, {view.name: tensor}, box) for tensor in (first, second)))
+        for box in reading.tiles(view)
+    )
 
 
 def _parameter_counts(tensors: Mapping[str, View]) -> tuple[int, int, int, int]:

@@ -33,7 +33,7 @@ def extents(box: Box) -> Shape:
 def read(
     view: View, stored: Mapping[str, Stored], box: Box | None = None, scratch: Scratch | None = None
 ) -> NDArray[Any]:
-    """The box in the source's own float type (uint16 for bf16). It may be strided, and must not be changed."""
+    """The box in the source's float type (uint16 for bf16). It may be strided, and must not be changed."""
     arena = scratch or Scratch()
     return gather(view, box or whole(view.shape), lambda leaf, a, b: stored[leaf.name].read(a, b, arena))
 
@@ -46,10 +46,12 @@ def read_f32(
 
 def spans(view: View, stored: Mapping[str, Stored], box: Box) -> Iterator[Span]:
     """The source bytes that reading the box touches, in the order that it touches them."""
-    if isinstance(view, Source):
-        yield from stored[view.name].spans(*_covering_rows(view.shape, box))
-    for part, inner in _inner_boxes(view, box):
-        yield from spans(part, stored, inner)
+    for name, start, stop in _source_rows(view, box):
+        yield from stored[name].spans(start, stop)
+
+
+def sources_of(view: View, box: Box) -> list[str]:
+    return list(dict.fromkeys(name for name, _, _ in _source_rows(view, box)))
 
 
 def gather(view: View, box: Box, rows: RowReader) -> NDArray[Any]:
@@ -115,6 +117,13 @@ def steps(extent: int, most: int, multiple: int) -> list[tuple[int, int]]:
     count = -(-extent // max(most, 1))
     step = max(1, -(-extent // (max(count, 1) * multiple))) * multiple
     return [(start, min(start + step, extent)) for start in range(0, extent, step)]
+
+
+def _source_rows(view: View, box: Box) -> Iterator[tuple[str, int, int]]:
+    if isinstance(view, Source):
+        yield view.name, *_covering_rows(view.shape, box)
+    for part, inner in _inner_boxes(view, box):
+        yield from _source_rows(part, inner)
 
 
 def _widened(array: NDArray[Any]) -> NDArray[np.float32]:

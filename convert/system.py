@@ -70,7 +70,7 @@ def _linux_call(name: str, *argument_types: Any) -> Any:
 
 
 def reserve(descriptor: int, size: int) -> None:
-    """Sets the file's size and, where the file system can, claims its blocks so that a full disk shows now."""
+    """Sets the file's size and, where it can, claims the blocks, so that a full disk shows at once."""
     os.ftruncate(descriptor, size)
     # Not os.posix_fallocate: where a file system cannot reserve, that writes to every block instead.
     call = _linux_call("fallocate", ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)

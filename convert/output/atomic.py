@@ -31,7 +31,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def landing_place(path: Path) -> Path:
-    """Where a file given as `path` is renamed to. A link is replaced, so that a cache behind it stays intact."""
+    """Where the file is renamed to. A link there is replaced, so that a cache behind it stays intact."""
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Give the output a file name.")
     if path.exists() and not path.is_file():
@@ -55,8 +55,12 @@ def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
                 raise UsageError(f"The output {path} is one of the inputs. Give it another name.")
 
 
+def nearest_folder(path: Path) -> Path:
+    return next(folder for folder in path.absolute().parents if folder.exists())
+
+
 def require_space(path: Path, needed: int) -> None:
-    folder = next(folder for folder in path.absolute().parents if folder.exists())
+    folder = nearest_folder(path)
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise OutputError(

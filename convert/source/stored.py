@@ -16,6 +16,9 @@ class ByteFile(Protocol):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fills the whole buffer, or raises one of our errors."""
 
+    def release(self, offset: int, length: int) -> None:
+        """Says that these bytes will not be read again, so that no cache need keep them."""
+
 
 class Span(NamedTuple):
     file: ByteFile

@@ -1,0 +1,118 @@
+"""`convert_hf_to_gguf`, which takes the flags of llama.cpp's script of that name, and more."""
+
+import argparse
+import dataclasses
+
+from ggufsmith.cli import console, options, reports
+from ggufsmith.errors import UnsupportedError, UsageError
+
+_NO_VISION = "ggufsmith converts text models only"
+_MISTRAL_FORMAT = "convert the model's Hugging Face files instead"
+_NOT_SUPPORTED = "no model that ggufsmith converts uses it"
+# llama.cpp's flags that we lack. Each is refused by name, since ignoring it would give another file.
+_LACKING = {
+    "--mmproj": _NO_VISION,
+    "--mtp": "a separate draft file is not written",
+    "--mistral-format": _MISTRAL_FORMAT,
+    "--disable-mistral-community-chat-template": _MISTRAL_FORMAT,
+    "--sentence-transformers-dense-modules": "embedding models are not converted",
+    "--fuse-qkv": "each model's attention keeps its usual layout",
+    "--fp8-as-q8": "use --outtype q8_0, or --tensor-type for some tensors",
+    "--target-model-dir": "draft models are not converted",
+    "--dspark": _NOT_SUPPORTED,
+    "--ple-only": _NOT_SUPPORTED,
+    "--no-ple": _NOT_SUPPORTED,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="MODEL", nargs="?", help="a checkpoint's folder, or its id on the hub")
+    add("--outfile", dest="dest", metavar="PATH", help="a file or a folder; {ftype} stands for the type")
+    add(
+        "--outtype",
+        default="auto",
+        metavar="TYPE",
+        help="auto (the default), f32, f16, bf16, q8_0, q4_0, q8align, or a llama-quantize name such as "
+        "q4_k_m or iq4_xs; several, with commas, are written from one read",
+    )
+    add(
+        "--dry-run",
+        action="store_true",
+        help="print each tensor's type and the exact size, and write nothing",
+    )
+    add("--verify", action="store_true", help="compare the finished file with its source")
+    add("--verbose", action="store_true", help="list the tensors too")
+    add("--print-supported-models", action="store_true", help="list the architectures and stop")
+
+    add = parser.add_argument_group("source").add_argument
+    add("--lora", metavar="DIR", help="merge this PEFT adapter")
+    add("--remote", action="store_true", help="stream from the hub, with no copy of the weights on disk")
+    add("--revision", metavar="REV", help="the hub's branch, tag or commit")
+    add(
+        "--pre-tokenizer",
+        metavar="NAME",
+        help="llama.cpp's name for the splitter, instead of the derived one",
+    )
+    add("--no-mtp", "--no-nextn", dest="mtp", action="store_false", help="drop multi-token-prediction layers")
+
+    options.add_type_arguments(parser)
+
+    add = parser.add_argument_group("calibration").add_argument
+    add("--calibration", metavar="TEXT", help="round with error feedback, on plain text or JSON Lines")
+    add("--calibration-tokens", type=int, metavar="N", help="how much of the text to run (default: 16384)")
+    add(
+        "--expert-coverage",
+        choices=("routed", "all", "auto"),
+        default="auto",
+        help="which tokens an expert sees; auto tops up starved experts",
+    )
+    add("--device", default="cpu", help="where the layers run: cpu or cuda")
+    add("--target-size", metavar="SIZE", help="choose tensor types to fit, such as 780MB")
+    add("--target-bpw", type=float, metavar="BITS", help="the same in bits per weight, such as 4.5")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--model-name", metavar="NAME", help="the value of general.name")
+    add("--metadata", metavar="FILE", help="a JSON file that overrides the model card")
+    add("--vocab-only", action="store_true", help="write the vocabulary and no tensors")
+    add("--split-max-tensors", type=int, default=0, metavar="N", help="split after this many tensors")
+    add("--split-max-size", default="0", metavar="SIZE", help="split at this size, such as 50G")
+    add("--no-tensor-first-split", action="store_true", help="keep the first split for metadata alone")
+    add("--bigendian", action="store_true", help="write for a big-endian machine (f32 and f16 only)")
+    add("--fuse-gate-up-exps", action="store_true", help="store the experts' gate and up as one tensor")
+    add("--tp", type=int, default=1, metavar="N", help="write a file a rank, for tensor parallelism")
+    add("--ep", type=int, default=1, metavar="M", help="the same for expert parallelism")
+
+    add = parser.add_argument_group("resources").add_argument
+    add("--threads", type=int, metavar="N", help="default: every core that this process may use")
+    add("--max-memory", metavar="SIZE", help="bound the buffers, and release the page cache behind the run")
+    add("--ray", metavar="ADDRESS", help="run on a Ray cluster; local starts one")
+    add("--use-temp-file", "--no-lazy", action="store_true", help="accepted and not needed")
+    for flag in _LACKING:
+        parser.add_argument(flag, nargs="?", const=True, dest=flag, help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> int:
+    given = vars(args)
+    if lacking := [flag for flag in _LACKING if given[flag] is not None]:
+        raise UnsupportedError(
+            *(f"llama.cpp's {flag} is not supported: {_LACKING[flag]}." for flag in lacking)
+        )
+    if args.print_supported_models:
+        from ggufsmith.archs import registry
+
+        console.say(console.table(("architecture", "in GGUF"), sorted(registry.supported())))
+        return 0
+    if args.source is None:
+        raise UsageError(
+            "Name a model: a checkpoint's folder, or its id on the hub. --help lists the options."
+        )
+
+    from ggufsmith import api
+    from ggufsmith.options import Request
+
+    request = {field.name: given[field.name] for field in dataclasses.fields(Request) if field.name in given}
+    with console.progress_bar() as progress:
+        outcome = (api.plan if args.dry_run else api.convert)(**request, progress=progress)
+    reports.report(outcome, tensors=args.dry_run or args.verbose, verified=args.verify)
+    return 0

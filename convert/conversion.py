@@ -1,0 +1,144 @@
+"""The steps of a conversion, in order: choose, plan, check, calibrate, write, verify."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ggufsmith import planner
+from ggufsmith.choosing import recipe_text
+from ggufsmith.errors import OutputError
+from ggufsmith.imatrix import Importance, load_importance
+from ggufsmith.model import Model
+from ggufsmith.options import Options, PathLike
+from ggufsmith.output import atomic, executor, writing
+from ggufsmith.output.units import Limits, limits_for
+from ggufsmith.output.work import Work
+from ggufsmith.planner import Output
+from ggufsmith.plans import Plan, PlannedFile, Result
+from ggufsmith.targeting import calibration_settings, fitted_to_target, require_within_target
+
+
+def plan_model(
+    model: Model,
+    dest: PathLike | None,
+    outtype: str | Sequence[str],
+    options: Options,
+    importance: Importance | None = None,
+) -> Plan:
+    notes = list(model.notes)
+    importance = importance or _importance(model, options, notes)
+    outputs = planner.choose_outputs(model, dest, outtype, options, notes)
+    outputs = [fitted_to_target(model, output, options, importance, None, notes) for output in outputs]
+    if options.calibration is not None:
+        what = "its choice of types and " if options.has_target else ""
+        notes.append(f"Calibration has not run, so this plan lacks {what}a few bytes of its metadata.")
+    return planner.plan_work(model, outputs, options, importance, notes)[0]
+
+
+def convert_model(
+    model: Model,
+    dest: PathLike | None,
+    outtype: str | Sequence[str],
+    options: Options,
+    importance: Importance | None = None,
+    *,
+    started: float | None = None,
+) -> Result:
+    """`importance` stands in for the whole of `options.imatrix`, for a caller that uses a part of it."""
+    started = started or time.monotonic()
+    notes = list(model.notes)
+    importance = importance or _importance(model, options, notes)
+    asked = planner.choose_outputs(model, dest, outtype, options, notes)
+    calibrating = options.calibration is not None
+    # Until calibration has chosen the types, the fixed rule's choice tells whether a budget and the disk suffice.
+    outputs = [
+        fitted_to_target(model, each, options, importance, None, [] if calibrating else notes)
+        for each in asked
+    ]
+    plan, work = planner.plan_work(model, outputs, options, importance, notes)
+    limits = limits_for(options.threads, options.size_of("max_memory"), plan.size)
+    named = (options.recipe, options.imatrix, options.calibration)
+    writing.check_room(work, [*model.inputs, *(Path(path) for path in named if path is not None)])
+
+    files: list[PlannedFile] = []
+    recipes = []
+    resumed = 0
+    with writing.claimed(work), _workers(options, limits, work, notes) as (fill, solve_map):
+        if calibrating:
+            rounds = _calibrated(model, asked, options, solve_map, notes)
+        else:
+            rounds = iter([(plan, work, outputs)])
+        for round_plan, round_work, round_outputs in rounds:
+            resumed += writing.write(round_work, fill, options.progress, notes)
+            files += round_plan.files
+            recipes += [_save_recipe(output) for output in round_outputs if options.has_target]
+    if options.verify:
+        _verify(model, work, options)
+    seconds = time.monotonic() - started
+    found = tuple(dict.fromkeys(notes))
+    return Result(plan.architecture, plan.parameters, tuple(files), found, seconds, resumed, tuple(recipes))
+
+
+def _importance(model: Model, options: Options, notes: list[str]) -> Importance | None:
+    return None if options.imatrix is None else load_importance(options.imatrix, model, notes)
+
+
+@contextlib.contextmanager
+def _workers(
+    options: Options, limits: Limits, work: Work, notes: list[str]
+) -> Iterator[tuple[writing.Filler, Any]]:
+    """What fills the files, and what runs the error-feedback solves (None for this process)."""
+    if options.ray is None:
+        yield (lambda part, report: executor.execute(part, limits, report)), None
+        return
+    from ggufsmith.output import cluster
+
+    with cluster.connected(options.ray, work, options, notes) as workers:
+        yield workers.fill, workers.map
+
+
+def _calibrated(
+    model: Model, outputs: Sequence[Output], options: Options, solve_map: Any, notes: list[str]
+) -> Iterator[tuple[Plan, Work, list[Output]]]:
+    """Each output's work, over tensors that calibration has solved. Its layers stay on disk until it is written."""
+    from ggufsmith.calibration.run import calibrated
+
+    settings = calibration_settings(options)
+    for asked in outputs:
+        folder = asked.path.absolute().with_name(asked.path.name + ".calibration")
+        output = fitted_to_target(model, asked, options, None, folder, notes)
+        solved = calibrated(
+            model,
+            output.choice.types,
+            settings,
+            folder,
+            threads=options.threads,
+            solve_map=solve_map,
+            progress=options.progress,
+            notes=notes,
+        )
+        plan, work = planner.plan_work(solved, [output], options, None, notes)
+        require_within_target(plan, options)
+        yield plan, work, [output]
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _save_recipe(output: Output) -> Path:
+    path = output.path.with_name(output.path.name.removesuffix(".gguf") + ".recipe.toml")
+    with atomic.replacing(path) as temporary:
+        temporary.write_text(recipe_text(output.choice), encoding="utf-8")
+    return path
+
+
+def _verify(model: Model, work: Work, options: Options) -> None:
+    from ggufsmith.check.verification import verify_model
+
+    for path in dict.fromkeys(target.first for target in work.targets.values()):
+        verification = verify_model(path, model, threads=options.threads, progress=options.progress)
+        if not verification.ok:
+            raise OutputError(
+                f"{path} was written, but is not its source. Do not use it.", *verification.problems
+            )

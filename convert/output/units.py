@@ -1,0 +1,108 @@
+"""Cuts jobs into units: pieces that are written, and recorded as done, in one go."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ggufsmith import reading, system
+from ggufsmith.errors import UsageError
+from ggufsmith.output.planes import line_bytes, rows_per_line
+from ggufsmith.output.work import Job, Work, job_for
+from ggufsmith.units import format_size
+
+# A job's index, and how many of its elements are done.
+Position = tuple[int, int]
+
+_PANEL_BYTES = 72_000_000
+_WIDEST_BLOCK = 256
+# A tile as it is read, decoded to f32 and packed, with room for a decoder's temporaries.
+_BUFFER_BYTES_PER_THREAD = 16 * reading.TILE_ELEMENTS
+
+
+class Limits(NamedTuple):
+    threads: int
+    # The most packed output that one unit holds in memory.
+    panel_bytes: int
+    prefetch_bytes: int
+    release_cache: bool
+
+
+class Unit(NamedTuple):
+    """A box of one matrix. A transposed source fills it in several column bands, and any other in one step."""
+
+    job: Job
+    matrix: int
+    box: reading.Box
+    steps: tuple[reading.Box, ...]
+    end: Position
+
+    @property
+    def elements(self) -> int:
+        return math.prod(reading.extents(self.box))
+
+
+def limits_for(threads: int | None, max_memory: int | None, output_bytes: int) -> Limits:
+    threads = threads or system.usable_cores()
+    if max_memory is None:
+        # A short run's files are worth keeping in the cache. A long one's would only push other things out.
+        long_run = output_bytes > (system.available_memory() or 0) // 4
+        return Limits(threads, _PANEL_BYTES, 128_000_000, long_run)
+    least = 3 * _BUFFER_BYTES_PER_THREAD
+    if max_memory < least:
+        raise UsageError(
+            f"--max-memory {format_size(max_memory)} is too little. Allow {format_size(least + 1e6)}."
+        )
+    # A third each for tiles, for prefetching and for panels. One panel fills while others are written.
+    third = max_memory // 3
+    threads = min(threads, third // _BUFFER_BYTES_PER_THREAD)
+    return Limits(threads, min(_PANEL_BYTES, third // max(threads, 2)), min(third, 128_000_000), True)
+
+
+def remaining_units(work: Work, done: dict[int, Position], limits: Limits) -> Iterator[Unit]:
+    """The units that some target still lacks, in the order of their positions."""
+    for whole_job in work.jobs:
+        end = (whole_job.index, whole_job.view.size)
+        job = job_for(whole_job, {target for target in targets_of(whole_job) if done[target] < end})
+        if job.encodings:
+            start = min(done[target] for target in targets_of(job))
+            yield from (unit for unit in _units(job, limits) if unit.end > start)
+
+
+def targets_of(job: Job) -> set[int]:
+    return {place.target for encoding in job.encodings for place in encoding.places}
+
+
+def output_bytes(job: Job, elements: int) -> int:
+    """What this many elements of the job add to all its files."""
+    width = job.view.shape[-1]
+    return sum(
+        elements * sum(line_bytes(each.type, width)) * len(each.places) // (width * rows_per_line(each.type))
+        for each in job.encodings
+    )
+
+
+def _units(job: Job, limits: Limits) -> Iterator[Unit]:
+    view = job.view
+    if view.size == 0:
+        return
+    if not reading.is_transposed(view):
+        done = 0
+        matrix_elements = math.prod(view.shape[-2:])
+        for box in reading.tiles(view):
+            matrix = done // matrix_elements
+            done += math.prod(reading.extents(box))
+            yield Unit(job, matrix, box, (box,), (job.index, done))
+        return
+    # Each band of source rows gives a short run of every output row. Writing those one by one would take
+    # millions of calls, so they are gathered in a panel.
+    height, width = view.shape[-2:]
+    panel_columns = limits.panel_bytes * width // output_bytes(job, height * width)
+    panels = reading.steps(width, panel_columns, _WIDEST_BLOCK)
+    for matrix, leading in enumerate(reading.matrices(view.shape)):
+        rows = (*leading, (0, height))
+        for start, stop in panels:
+            bands = reading.steps(stop - start, reading.TILE_ELEMENTS // height, _WIDEST_BLOCK)
+            steps = tuple((*rows, (start + first, start + last)) for first, last in bands)
+            yield Unit(
+                job, matrix, (*rows, (start, stop)), steps, (job.index, (matrix * width + stop) * height)
+            )
