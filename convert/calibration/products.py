@@ -1,0 +1,82 @@
+"""Catches every product with a weight while transformers' code runs, whichever call makes it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+_MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+
+
+class Listener:
+    """Is told of products by the live parameter's name. This one does nothing with them."""
+
+    def inputs(self, parameter: str, inputs: Any, along_rows: bool) -> Any:
+        """Returns what is to be multiplied. `along_rows`: the sum runs over the parameter's last axis."""
+        return inputs
+
+    def outputs(self, parameter: str, inputs: Any, outputs: Any) -> None:
+        """The product, with its bias."""
+
+    def attention(self, queries: Any, attend: Callable[[Any], Any]) -> None:
+        """`attend` mixes other values, [batch, heads, tokens, width], as this attention mixes its own."""
+
+
+def multiply(left: Any, right: Any) -> Any:
+    """The product of two matrices. numpy's BLAS is 1.5 times as fast as torch's on AMD's processors."""
+    if left.device.type != "cpu":
+        return left @ right
+    product = left.new_empty(len(left), right.shape[1])
+    # The caller looks for values that are not finite, and can say where they arose.
+    with np.errstate(all="ignore"):
+        np.matmul(left.detach().numpy(), right.detach().numpy(), out=product.numpy())
+    return product
+
+
+class _Product(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, inputs: Any, matrix: Any) -> Any:
+        context.matrix = matrix
+        return multiply(inputs, matrix)
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> tuple[Any, None]:
+        return multiply(gradient, context.matrix.T), None
+
+
+class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """A context in which the listener hears of this thread's products with `weights` or parts of them."""
+
+    def __init__(self, weights: Mapping[str, Any], listener: Listener) -> None:
+        super().__init__()
+        self._names = {tensor.untyped_storage().data_ptr(): name for name, tensor in weights.items()}
+        self._listener = listener
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is functional.scaled_dot_product_attention:
+            self._listener.attention(args[0], lambda values: function(*args[:2], values, **kwargs))
+        elif function is functional.linear and len(args) > 1 and self._is_weight(args[1]):
+            return self._product(args[0], args[1].T, args[2] if len(args) > 2 else kwargs.get("bias"))
+        elif function in _MATMULS and self._is_weight(args[1]):
+            return self._product(args[0], args[1], None)
+        elif function is torch.addmm and not kwargs and self._is_weight(args[2]):
+            return self._product(args[1], args[2], args[0])
+        return function(*args, **kwargs)
+
+    def _is_weight(self, tensor: Any) -> bool:
+        return bool(tensor.ndim == 2 and tensor.untyped_storage().data_ptr() in self._names)
+
+    def _product(self, inputs: Any, matrix: Any, bias: Any) -> Any:
+        name = self._names[matrix.untyped_storage().data_ptr()]
+        inputs = self._listener.inputs(name, inputs, matrix.stride(0) == 1)
+        flat = inputs.reshape(-1, len(matrix))
+        outputs = _Product.apply(flat, matrix) if flat.requires_grad else multiply(flat, matrix)
+        if bias is not None:
+            outputs = outputs + bias
+        self._listener.outputs(name, inputs, outputs)
+        return outputs.view(*inputs.shape[:-1], -1)
