@@ -6,6 +6,8 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.quant import _engine, codec
+from ggufsmith.quant.engine.paths import chosen_path
 from ggufsmith.quant.errors import NonFiniteError, QuantError
 
 NAME: Final = "q8align"
@@ -24,6 +26,10 @@ METADATA: Final[Mapping[str, str | int]] = {
 
 _VALUES = ".q8a_values"
 _SCALES = ".q8a_scales"
+# In the order of the kernels' source_type.
+_SOURCE_TYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(np.uint16))
+# A strided source is copied to f32 in bands that stay in the cache.
+_BAND_VALUES = 1 << 16
 
 
 def plane_names(name: str) -> tuple[str, str]:
@@ -68,16 +74,20 @@ def pack_into(
     src: NDArray[Any], values: NDArray[Any], scales: NDArray[Any], *, activations: bool = False
 ) -> None:
     """Packs a 2-D f32, f16 or bf16 (uint16) array of any strides, on one thread and without the GIL."""
-    from ggufsmith.quant import _engine
-
-    if src.ndim != 2 or src.dtype not in (np.float32, np.float16, np.uint16):
+    if src.ndim != 2 or src.dtype not in _SOURCE_TYPES:
         raise QuantError(f"q8align packs 2-D f32, f16 or bf16 arrays, not {src.dtype} of shape {src.shape}")
     _check_planes(values, scales, src.shape)
     if not (values.flags.c_contiguous and scales.flags.c_contiguous):
-        # A band of columns, as a transposed source gives: it is not a run of whole merged blocks.
-        raise QuantError("q8align's planes must be contiguous, so pack whole rows")
-    if not _engine.pack_q8align(src, values, scales, activations):
-        raise NonFiniteError("a value is a NaN or an infinity")
+        raise QuantError("q8align's planes must be contiguous")
+    direct = src.strides[1] == src.itemsize and src.flags.aligned
+    band = max(2, len(src) if direct else _BAND_VALUES // max(1, src.shape[1]) // 32 * 32 or 32)
+    widened = None if direct else np.empty((band, src.shape[1]), np.float32)
+    for start in range(0, len(src), band):
+        rows = slice(start, start + band)
+        part = src[rows] if widened is None else codec.to_f32(src[rows], widened[: len(src) - start])
+        type = _SOURCE_TYPES.index(part.dtype)
+        if not _engine.pack_q8align(chosen_path(), part, type, values[rows], scales[rows], activations):
+            raise NonFiniteError("a value is a NaN or an infinity")
 
 
 def pack(src: NDArray[Any], *, activations: bool = False) -> tuple[NDArray[np.int8], NDArray[np.float32]]:

@@ -1,0 +1,268 @@
+#include "layer.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Longer calls are cut into passes, which bounds the workspace. */
+#define PASS_TOKENS 1024
+#define MAX_ITEM_ROWS 256
+#define ITEMS_PER_THREAD 16
+/* Encoding and summing are shared out in about this many values, below which one thread is quicker. */
+#define VALUES_PER_ITEM 16384
+#define ELSEWHERE SIZE_MAX
+
+/* Up to MAX_BATCH of one expert's seats. A seat is one token's visit to one expert. */
+typedef struct {
+    size_t expert, first_seat, seats;
+} job;
+
+typedef struct {
+    batch input;
+    const job *staged_job;
+    moe_status status;
+    float *gate, *up;
+    char own_cache_line[128];
+} worker;
+
+typedef struct {
+    const kernel_set *kernels;
+    const moe_layer *layer;
+    moe_call call;
+    size_t hidden, width, threads;
+    size_t job_count, item_rows, items_per_job, item_tokens;
+    worker *workers;
+    job *jobs;
+    size_t *next_seat;  /* by expert */
+    size_t *seat_of;    /* by token and slot */
+    size_t *token_of;   /* by seat */
+    uint8_t *encoded;   /* by token */
+    uint8_t *activated; /* by seat */
+    float *results;     /* by seat */
+    size_t encoded_stride, activated_stride;
+} pass;
+
+/* Hands out aligned pieces of a block or, with none, only adds up their sizes. */
+typedef struct {
+    uint8_t *block;
+    size_t used;
+} arena;
+
+static void *take(arena *from, size_t count, size_t size) {
+    size_t start = from->used, limit = SIZE_MAX / 4;
+    bool fits = start < limit && count <= limit / size;
+    from->used = fits ? start + round_up(count * size, 64) : limit;
+    return from->block ? from->block + start : NULL;
+}
+
+static size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) / unit; }
+
+static size_t lay_out(pass *p, uint8_t *block) {
+    arena from = {block, 0};
+    size_t seats = p->call.tokens * p->call.used, widest = p->hidden > p->width ? p->hidden : p->width;
+    p->workers = take(&from, p->threads, sizeof(worker));
+    for (size_t index = 0; index < p->threads; index++) {
+        worker fresh = {.status = MOE_OK};
+        fresh.input.staged = take(&from, 1, staged_bytes(widest));
+        fresh.gate = take(&from, MAX_BATCH * MAX_ITEM_ROWS, sizeof(float));
+        fresh.up = take(&from, MAX_BATCH * MAX_ITEM_ROWS, sizeof(float));
+        if (block) p->workers[index] = fresh;
+    }
+    p->jobs = take(&from, p->layer->experts + seats / MAX_BATCH, sizeof(job));
+    p->next_seat = take(&from, p->layer->experts, sizeof(size_t));
+    p->seat_of = take(&from, seats, sizeof(size_t));
+    p->token_of = take(&from, seats, sizeof(size_t));
+    p->encoded = take(&from, p->call.tokens, p->encoded_stride);
+    p->activated = take(&from, seats, p->activated_stride);
+    p->results = take(&from, seats, p->hidden * sizeof(float));
+    return from.used;
+}
+
+static bool reserve(pass *p, moe_workspace *workspace) {
+    size_t needed = lay_out(p, NULL) + 64;
+    if (needed >= SIZE_MAX / 4) return false;
+    if (needed > workspace->size) {
+        free(workspace->block);
+        workspace->block = calloc(1, needed);
+        workspace->size = workspace->block ? needed : 0;
+        if (!workspace->block) return false;
+    }
+    lay_out(p, (uint8_t *)workspace->block + (64 - (uintptr_t)workspace->block % 64) % 64);
+    return true;
+}
+
+static int by_falling_seats(const void *left, const void *right) {
+    const job *a = left, *b = right;
+    if (a->seats != b->seats) return a->seats > b->seats ? -1 : 1;
+    return a->first_seat < b->first_seat ? -1 : a->first_seat > b->first_seat;
+}
+
+static void group_by_expert(pass *p) {
+    size_t slots = p->call.tokens * p->call.used, experts = p->layer->experts;
+    memset(p->next_seat, 0, experts * sizeof(size_t));
+    /* seat_of holds the expert until seats are given. */
+    for (size_t slot = 0; slot < slots; slot++) {
+        int64_t expert = p->call.ids[slot] - p->layer->first_expert;
+        bool held = expert >= 0 && (uint64_t)expert < experts;
+        p->seat_of[slot] = held ? (size_t)expert : ELSEWHERE;
+        if (held) p->next_seat[expert]++;
+    }
+    p->job_count = 0;
+    for (size_t expert = 0, seat = 0; expert < experts; expert++) {
+        size_t left = p->next_seat[expert];
+        p->next_seat[expert] = seat;
+        /* Equal jobs, because a small last one would unpack the weights for few tokens. */
+        for (size_t jobs = divide_up(left, MAX_BATCH); jobs; jobs--) {
+            size_t seats = smaller(left, round_up(divide_up(left, jobs), 4));
+            p->jobs[p->job_count++] = (job){expert, seat, seats};
+            seat += seats;
+            left -= seats;
+        }
+    }
+    qsort(p->jobs, p->job_count, sizeof(job), by_falling_seats);
+    for (size_t slot = 0; slot < slots; slot++) {
+        if (p->seat_of[slot] == ELSEWHERE) continue;
+        p->seat_of[slot] = p->next_seat[p->seat_of[slot]]++;
+        p->token_of[p->seat_of[slot]] = slot / p->call.used;
+    }
+}
+
+/* Encodes columns `start` to `start + count` of a token that is `cols` wide. */
+static bool encode(const pass *p, weight_type type, const float *values, uint8_t *token, size_t cols,
+                   size_t start, size_t count) {
+    if (type == WEIGHTS_F16) return p->kernels->encode(type, values, count, (float *)token + start, NULL);
+    return p->kernels->encode(type, values, count, token + start, (float *)(token + cols) + start / BLOCK);
+}
+
+static void encode_tokens(void *context, size_t item, int member) {
+    pass *p = context;
+    size_t end = smaller((item + 1) * p->item_tokens, p->call.tokens);
+    for (size_t token = item * p->item_tokens; token < end; token++) {
+        if (!encode(p, p->layer->gate.first.type, p->call.hidden + token * p->hidden,
+                    p->encoded + token * p->encoded_stride, p->hidden, 0, p->hidden))
+            p->workers[member].status = MOE_BAD_HIDDEN;
+    }
+}
+
+static matrix rows_of(const expert_stack *stack, size_t expert, size_t start, size_t most) {
+    matrix part = stack->first;
+    part.data += expert * stack->data_stride + start * row_bytes(part.type, part.cols);
+    if (part.scales) part.scales += expert * stack->scales_stride + start * (part.cols / BLOCK) * 2;
+    part.rows = smaller(most, part.rows - start);
+    return part;
+}
+
+static void stage(const pass *p, worker *self, const job *work, const expert_stack *stack) {
+    if (self->staged_job == work) return;
+    self->staged_job = work;
+    self->input.count = work->seats;
+    for (size_t i = 0, seat = work->first_seat; i < work->seats; i++, seat++) {
+        self->input.tokens[i] = stack == &p->layer->down ? p->activated + seat * p->activated_stride
+                                                         : p->encoded + p->token_of[seat] * p->encoded_stride;
+    }
+    p->kernels->stage(stack->first.type, stack->first.cols, &self->input);
+}
+
+static void gate_and_up(void *context, size_t item, int member) {
+    pass *p = context;
+    worker *self = &p->workers[member];
+    const job *work = &p->jobs[item / p->items_per_job];
+    size_t start = item % p->items_per_job * p->item_rows, stride = p->item_rows;
+    matrix gate = rows_of(&p->layer->gate, work->expert, start, p->item_rows);
+    matrix up = rows_of(&p->layer->up, work->expert, start, p->item_rows);
+    stage(p, self, work, &p->layer->gate);
+    p->kernels->multiply(&gate, &self->input, self->gate, stride);
+    p->kernels->multiply(&up, &self->input, self->up, stride);
+    for (size_t i = 0; i < work->seats; i++) {
+        uint8_t *token = p->activated + (work->first_seat + i) * p->activated_stride;
+        p->kernels->swiglu(self->gate + i * stride, self->up + i * stride, gate.rows);
+        if (!encode(p, p->layer->down.first.type, self->gate + i * stride, token, p->width, start, gate.rows))
+            self->status = MOE_BAD_INNER;
+    }
+}
+
+static void down(void *context, size_t item, int member) {
+    pass *p = context;
+    worker *self = &p->workers[member];
+    const job *work = &p->jobs[item / p->items_per_job];
+    size_t start = item % p->items_per_job * p->item_rows;
+    matrix part = rows_of(&p->layer->down, work->expert, start, p->item_rows);
+    stage(p, self, work, &p->layer->down);
+    p->kernels->multiply(&part, &self->input, p->results + work->first_seat * p->hidden + start, p->hidden);
+}
+
+static void add_weighted(float *restrict sum, const float *restrict values, float weight, size_t count) {
+    for (size_t i = 0; i < count; i++) sum[i] += weight * values[i];
+}
+
+/* A token's experts are added in the order of its slots, which no other token can change. */
+static void sum_tokens(void *context, size_t item, int member) {
+    pass *p = context;
+    size_t end = smaller((item + 1) * p->item_tokens, p->call.tokens), hidden = p->hidden;
+    int bad = 0;
+    for (size_t token = item * p->item_tokens; token < end; token++) {
+        float *out = p->call.out + token * hidden;
+        memset(out, 0, hidden * sizeof *out);
+        for (size_t slot = token * p->call.used; slot < (token + 1) * p->call.used; slot++) {
+            if (p->seat_of[slot] != ELSEWHERE)
+                add_weighted(out, p->results + p->seat_of[slot] * hidden, p->call.weights[slot], hidden);
+        }
+        for (size_t i = 0; i < hidden; i++) bad |= !(fabsf(out[i]) <= FLT_MAX);
+    }
+    if (bad) p->workers[member].status = MOE_BAD_OUTPUT;
+}
+
+static moe_status run_step(pass *p, pool *team, size_t items, pool_task *task) {
+    if (items > POOL_MAX_ITEMS) return MOE_NO_MEMORY;
+    pool_run(team, items, task, p);
+    for (worker *self = p->workers; self < p->workers + p->threads; self++) {
+        if (self->status != MOE_OK) return self->status;
+        self->staged_job = NULL;
+    }
+    return MOE_OK;
+}
+
+static moe_status run_jobs(pass *p, pool *team, size_t rows, pool_task *task) {
+    p->item_rows = MAX_ITEM_ROWS;
+    while (p->item_rows > BLOCK && p->job_count * divide_up(rows, p->item_rows) < ITEMS_PER_THREAD * p->threads)
+        p->item_rows /= 2;
+    p->items_per_job = divide_up(rows, p->item_rows);
+    return run_step(p, team, p->job_count * p->items_per_job, task);
+}
+
+static moe_status run_pass(pass *p, pool *team) {
+    size_t token_items = divide_up(p->call.tokens, p->item_tokens);
+    group_by_expert(p);
+    moe_status status = run_step(p, team, token_items, encode_tokens);
+    if (status == MOE_OK) status = run_jobs(p, team, p->width, gate_and_up);
+    if (status == MOE_OK) status = run_jobs(p, team, p->hidden, down);
+    return status == MOE_OK ? run_step(p, team, token_items, sum_tokens) : status;
+}
+
+moe_status moe_forward(const kernel_set *kernels, pool *team, moe_workspace *workspace, const moe_layer *layer,
+                       const moe_call *call) {
+    pass p = {.kernels = kernels, .layer = layer, .threads = (size_t)pool_size(team)};
+    p.hidden = layer->gate.first.cols;
+    p.width = layer->gate.first.rows;
+    p.item_tokens = divide_up(VALUES_PER_ITEM, p.hidden);
+    p.encoded_stride = encoded_bytes(layer->gate.first.type, p.hidden);
+    p.activated_stride = encoded_bytes(layer->down.first.type, p.width);
+
+    moe_status status = MOE_OK;
+    pool_enter(team);
+    for (size_t done = 0, passes = divide_up(call->tokens, PASS_TOKENS); passes && status == MOE_OK; passes--) {
+        p.call = (moe_call){
+            .hidden = call->hidden + done * p.hidden,
+            .ids = call->ids + done * call->used,
+            .weights = call->weights + done * call->used,
+            .out = call->out + done * p.hidden,
+            .tokens = divide_up(call->tokens - done, passes),
+            .used = call->used,
+        };
+        status = reserve(&p, workspace) ? run_pass(&p, team) : MOE_NO_MEMORY;
+        done += p.call.tokens;
+    }
+    pool_leave(team);
+    return status;
+}

@@ -1,0 +1,1 @@
+"""The routed experts of a MoE layer, computed on their packed bytes."""
