@@ -1,12 +1,16 @@
 """Cuts a view into pieces that are cheap to read from its source and contiguous in a row-major file."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from ggufsmith import reading
 from ggufsmith.archs.view import View
 from ggufsmith.reading import Box
+from ggufsmith.scratch import Scratch
+from ggufsmith.source.stored import Stored
 
 # A transposed source is read once for each slab of a matrix, so those slabs are as large as we can afford.
 _TRANSPOSED_SLAB_BYTES = 48 << 20
@@ -21,9 +25,20 @@ class Slab(NamedTuple):
     rows: tuple[int, int]
     boxes: list[Box]
 
+    def read(
+        self, view: View, stored: Mapping[str, Stored], scratch: Scratch
+    ) -> Iterator[tuple[Box, NDArray[Any]]]:
+        """Each box as a matrix, which is valid until the next one is read."""
+        # The caller's scratch holds the slab, so it cannot be reset between boxes.
+        arena = scratch if len(self.boxes) == 1 else Scratch()
+        for box in self.boxes:
+            if arena is not scratch:
+                arena.reset()
+            yield box, reading.read(view, stored, box, arena).reshape(self.rows[1] - self.rows[0], -1)
+
 
 def slabs(view: View, row_bytes: int) -> Iterator[Slab]:
-    """`row_bytes` is the memory that one row of a slab will take. Slabs start on even rows of their matrix."""
+    """`row_bytes` is the memory that one row of a slab will take. Slabs start on even rows."""
     if len(view.shape) < 2:
         yield Slab(0, (0, 1), [reading.whole(view.shape)])
         return

@@ -1,0 +1,155 @@
+"""Is a GGUF file still its source?"""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ggufsmith.archs.view import View
+from ggufsmith.check.bounds import Rounding, rounding_of
+from ggufsmith.check.hyperparameters import check_hyperparameters
+from ggufsmith.check.results import Check, TensorCheck, Verification
+from ggufsmith.check.vocabulary import check_vocabulary
+from ggufsmith.check.weights import Pair, WeightComparison
+from ggufsmith.errors import UnsupportedError, UsageError
+from ggufsmith.model import Model, load_model
+from ggufsmith.progress import ProgressCallback
+from ggufsmith.source.gguf import GgufFile, open_gguf
+
+_HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
+
+
+def verify(
+    file: str | os.PathLike[str],
+    source: Any,
+    *,
+    config: Any = None,
+    tokenizer: Any = None,
+    lora: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    remote: bool = False,
+    pre_tokenizer: str | None = None,
+    logits: bool = False,
+    prompt: str | None = None,
+    threads: int | None = None,
+    progress: ProgressCallback | None = None,
+) -> Verification:
+    """Compares a GGUF file with the checkpoint that it was made from, which is given as to `convert`.
+
+    A mismatch is a result and not an error: see `Verification.ok`. With `logits`, llama.cpp also runs the file
+    on `prompt`, beside the source in transformers.
+    """
+    if threads is not None and threads < 1:
+        raise UsageError(f"threads is {threads}. Give 1 or more, or leave it out to use every core.")
+    if prompt is not None and not logits:
+        raise UsageError("A prompt is only used to compare logits. Add --logits, or leave the prompt out.")
+    opened = open_gguf(file)
+    if logits:
+        from ggufsmith.check.logits import require_engine
+
+        require_engine(opened)
+    options = {"config": config, "tokenizer": tokenizer, "lora": lora, "revision": revision, "remote": remote}
+    model = _load_like(opened, source, pre_tokenizer, {**options, "progress": progress})
+    return verify_model(
+        opened,
+        model,
+        exact_pre=pre_tokenizer is not None,
+        logits=logits,
+        prompt=prompt,
+        threads=threads,
+        progress=progress,
+    )
+
+
+def verify_model(
+    file: str | os.PathLike[str] | GgufFile,
+    model: Model,
+    *,
+    exact_pre: bool = True,
+    logits: bool = False,
+    prompt: str | None = None,
+    threads: int | None = None,
+    progress: ProgressCallback | None = None,
+) -> Verification:
+    """As `verify`, for a source that is already open. A rank's file is compared with its share of `model`."""
+    opened = file if isinstance(file, GgufFile) else open_gguf(file)
+    if opened.architecture != model.architecture:
+        problem = (
+            f"the file's architecture is {opened.architecture!r}, and the source's {model.architecture!r}"
+        )
+        check = Check(name="architecture", summary=model.architecture, problems=(problem,))
+        return Verification(path=opened.paths[0], checks=(check,), tensors=(), notes=())
+    notes: list[str] = []
+    checks = [
+        check_hyperparameters(model.architecture, opened.metadata, model.metadata, notes),
+        *check_vocabulary(opened.metadata, model.metadata, notes, exact_pre=exact_pre),
+    ]
+    tensors: list[TensorCheck] = []
+    if model.tensors or opened.tensors:
+        pairs, problems = _paired(opened, model.tensors)
+        checks.append(
+            Check(name="tensors", summary=f"{len(model.tensors)} names and shapes", problems=problems)
+        )
+        rounding = rounding_of(opened.metadata)
+        tensors, faults = WeightComparison(model.stored, rounding, threads).run(pairs, progress)
+        checks.append(
+            Check(name="weights", summary=_summary(pairs, tensors, rounding), problems=tuple(faults))
+        )
+    else:
+        notes.append("The file holds a vocabulary and no tensors, so no weights were compared.")
+    if logits:
+        from ggufsmith.check.logits import check_logits
+
+        checks += check_logits(opened, model, prompt, threads, notes, progress)
+    return Verification(
+        path=opened.paths[0], checks=tuple(checks), tensors=tuple(tensors), notes=tuple(notes)
+    )
+
+
+def _load_like(opened: GgufFile, source: Any, pre_tokenizer: str | None, options: dict[str, Any]) -> Model:
+    """The source, under the options of conversion that the file shows signs of."""
+    stated_pre = opened.metadata.get("tokenizer.ggml.pre")
+    mtp_layers = opened.metadata.get(f"{opened.architecture}.nextn_predict_layers")
+    options = options | {
+        "vocab_only": not opened.tensors,
+        "fuse_gate_up_exps": any(".ffn_gate_up_exps." in name for name in opened.tensors),
+        "mtp": any(".nextn." in name for name in opened.tensors)
+        or (type(mtp_layers) is int and mtp_layers > 0),
+    }
+    try:
+        return load_model(source, pre_tokenizer=pre_tokenizer, **options)
+    except UnsupportedError:
+        # A splitter that we do not recognise converts only under an override, and the file names it.
+        if pre_tokenizer is not None or not isinstance(stated_pre, str) or stated_pre == "default":
+            raise
+    return load_model(source, pre_tokenizer=stated_pre, **options)
+
+
+def _paired(opened: GgufFile, views: Mapping[str, View]) -> tuple[list[Pair], tuple[str, ...]]:
+    if _HEAD in opened.tensors and _HEAD not in views and _EMBEDDING in views:
+        # A tied head may be stored twice.
+        views = {**views, _HEAD: views[_EMBEDDING]}
+    pairs = []
+    problems = [f"{name} is missing from the file" for name in views if name not in opened.tensors]
+    for name, tensor in opened.tensors.items():
+        view = views.get(name)
+        if view is None:
+            problems.append(f"{name} is not in the source")
+        elif _significant(tensor.shape) != _significant(view.shape):
+            problems.append(f"{name} has the shape {list(tensor.shape)}, not {list(view.shape)}")
+        else:
+            pairs.append(Pair(name, tensor, view))
+    return pairs, tuple(problems)
+
+
+def _significant(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """ggml drops leading axes of length 1 when it writes a file."""
+    return _significant(shape[1:]) if shape[:1] == (1,) else shape
+
+
+def _summary(pairs: list[Pair], tensors: list[TensorCheck], rounding: Rounding) -> str:
+    matrices = sum(len(pair.tallies) for pair in pairs)
+    worst = max(tensors, key=lambda tensor: tensor.error, default=None)
+    if worst is None or worst.error == 0:
+        return f"{matrices:,} matrices and vectors, all exact"
+    bound = "" if rounding is Rounding.NEAREST else f" (bounds for {rounding.value} rounding)"
+    return f"{matrices:,} matrices and vectors, relative error up to {worst.error:.3g} in {worst.type}{bound}"

@@ -1,0 +1,40 @@
+"""`ggufsmith restore`"""
+
+import argparse
+
+from ggufsmith.cli import console
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="a GGUF file, or any part of a split one")
+    add("folder", metavar="DIR", help="a new or an empty folder")
+    add(
+        "--dtype",
+        type=str.lower,
+        choices=("auto", "f32", "f16", "bf16"),
+        default="auto",
+        help="default: the file's own float type, and bf16 for a quantized file",
+    )
+    add("--max-shard-size", default="5GB", metavar="SIZE", help="default: 5GB")
+    add("--threads", type=int, metavar="N", help="default: every core")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ggufsmith.check.restoring import restore
+
+    with console.progress_bar() as progress:
+        result = restore(
+            args.file,
+            args.folder,
+            dtype=args.dtype,
+            max_shard_size=args.max_shard_size,
+            threads=args.threads,
+            progress=progress,
+        )
+    for note in result.notes:
+        console.warn(note)
+    console.say(
+        f"Wrote {result.folder}: {len(result.files)} files, {console.size(result.size)}, {result.dtype}"
+    )
+    return 0

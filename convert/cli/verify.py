@@ -1,0 +1,92 @@
+"""`ggufsmith verify`"""
+
+from __future__ import annotations
+
+import argparse
+import math
+from typing import TYPE_CHECKING, Any
+
+from ggufsmith.cli import console
+
+if TYPE_CHECKING:
+    from ggufsmith.check.results import Verification
+
+_SHOWN_PROBLEMS = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="a GGUF file, or any part of a split one")
+    add("source", metavar="SOURCE", help="the checkpoint that it was made from: a folder or a hub id")
+    add("--lora", metavar="DIR", help="the adapter that was merged into it")
+    add("--revision", help="the hub branch, tag or commit")
+    add("--remote", action="store_true", help="read a hub model by range requests, without downloading it")
+    add(
+        "--pre-tokenizer",
+        metavar="NAME",
+        help="require this pre-tokenizer; otherwise a difference only warns",
+    )
+    add("--logits", action="store_true", help="also run FILE in llama.cpp, beside SOURCE in transformers")
+    add("--prompt", metavar="TEXT", help="the text for --logits (default: a mix of prose, code and scripts)")
+    add("--threads", type=int, metavar="N", help="default: every core")
+    add("--verbose", action="store_true", help="list every tensor's error, and every problem")
+    add("--json", action="store_true", help="print the whole result as JSON")
+    parser.epilog = "The exit status is 0 if FILE matches SOURCE, and 1 if it does not or cannot be read."
+
+
+def run(args: argparse.Namespace) -> int:
+    from ggufsmith.check.verification import verify
+
+    with console.progress_bar() as progress:
+        result = verify(
+            args.file,
+            args.source,
+            lora=args.lora,
+            revision=args.revision,
+            remote=args.remote,
+            pre_tokenizer=args.pre_tokenizer,
+            logits=args.logits,
+            prompt=args.prompt,
+            threads=args.threads,
+            progress=progress,
+        )
+    if args.json:
+        console.say_json(as_json(result))
+    else:
+        report(result, verbose=args.verbose)
+    return 0 if result.ok else 1
+
+
+def report(result: Verification, *, verbose: bool = False) -> None:
+    for note in result.notes:
+        console.warn(note)
+    if verbose and result.tensors:
+        errors = [(item.name, item.type, f"{item.error:.3g}", _verdict(item.ok)) for item in result.tensors]
+        console.say(console.table(("tensor", "type", "relative error", "result"), errors) + "\n")
+    rows = [(check.name, _verdict(check.ok), check.summary) for check in result.checks]
+    console.say(console.table(("check", "result", "compared"), rows))
+    for check in result.checks:
+        shown = check.problems if verbose else check.problems[:_SHOWN_PROBLEMS]
+        for problem in shown:
+            console.say(f"  - {console.printable(problem, keep='')}")
+        if len(shown) < len(check.problems):
+            console.say(f"  ... and {len(check.problems) - len(shown)} more in {check.name} (see --verbose)")
+    console.say(f"{result.path} {'matches' if result.ok else 'does NOT match'} its source.")
+
+
+def as_json(result: Verification) -> dict[str, Any]:
+    return {
+        "path": result.path,
+        "ok": result.ok,
+        "problems": result.problems,
+        "notes": result.notes,
+        "checks": [{**vars(check), "ok": check.ok} for check in result.checks],
+        "tensors": [
+            {**vars(tensor), "error": tensor.error if math.isfinite(tensor.error) else None}
+            for tensor in result.tensors
+        ],
+    }
+
+
+def _verdict(ok: bool) -> str:
+    return "ok" if ok else "FAILED"
