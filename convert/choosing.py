@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ggufsmith.errors import SourceError, UnsupportedError, UsageError, reported_as
+from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.quant.formats import ENCODABLE
 from ggufsmith.quant.recipes import files
 from ggufsmith.quant.recipes.applying import apply_rules, fitting_type, is_protected
-from ggufsmith.quant.recipes.rules import ModelFacts, Recipe, RecipeError, is_routed, role_of
+from ggufsmith.quant.recipes.rules import ModelFacts, Recipe, is_routed, role_of
+from ggufsmith.recipe_reading import read_recipe, unmatched
 
 if TYPE_CHECKING:
     from ggufsmith.model import Model
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 OUTTYPES = files.BUILTIN
 _WRITABLE = frozenset({*ENCODABLE, "q8align"})
 _LACKING_OUTTYPE = re.compile(r"iq[123]_(xxs|xs|s|m)|q[12]_0|nvfp4")
-_MAX_RECIPE_BYTES = 16 << 20
 
 Overrides = Mapping[str, str] | Sequence[str | tuple[str, str]]
 
@@ -113,6 +113,14 @@ def recipe_text(choice: Choice) -> str:
     return files.exact_recipe_text(choice.label, choice.file_type, choice.types)
 
 
+def pinned_tensors(model: Model, request: TypeRequest) -> frozenset[str]:
+    """The tensors whose types the user's overrides set."""
+    protected = protected_types(model)
+    return frozenset(
+        _overrides(request, [name for name in model.tensors if name not in protected], protected)
+    )
+
+
 def protected_types(model: Model) -> dict[str, str]:
     """The tensors that no recipe may touch: F32 from a checkpoint, and as they are from a GGUF."""
     declared = model.declared.keep_f32 if model.declared else ()
@@ -184,7 +192,7 @@ def _overrides(request: TypeRequest, free: Sequence[str], protected: Mapping[str
         matches = list(filter(pattern.search, free))
         by_pattern = dict.fromkeys(matches, kind) | by_pattern
         if not matches:
-            problems += _unmatched(f"--tensor-type {pattern.pattern}={kind}", pattern, kind, protected)
+            problems += unmatched(f"--tensor-type {pattern.pattern}={kind}", pattern, kind, protected)
 
     embeddings = [name for name in free if role_of(name) == "embedding"]
     if request.output_tensor_type is not None:
@@ -206,22 +214,6 @@ def _overrides(request: TypeRequest, free: Sequence[str], protected: Mapping[str
     if problems:
         raise UsageError(*problems)
     return by_pattern
-
-
-def _unmatched(what: str, pattern: re.Pattern[str], kind: str, protected: Mapping[str, str]) -> list[str]:
-    """The problem, if any, with a pattern that matches no quantizable tensor."""
-    matches = list(filter(pattern.search, protected))
-    if not matches:
-        return [f"{what} matches no tensor; a dry run lists their names, such as blk.0.attn_q.weight"]
-    changed = [name for name in matches if protected[name] != kind]
-    return [f"{what} matches only tensors like {_must_stay(name, protected)}" for name in changed[:1]]
-
-
-def _must_stay(name: str, protected: Mapping[str, str]) -> str:
-    return (
-        f"{name}, which must stay {protected[name]}: llama.cpp crashes or goes astray "
-        "on norms, biases and routers of other types"
-    )
 
 
 def _patterns(overrides: Overrides) -> Iterator[tuple[re.Pattern[str], str]]:
@@ -255,7 +247,7 @@ def _recipe_for(model: Model, request: TypeRequest, protected: Mapping[str, str]
         recipe = files.builtin(outtype)
         return replace(recipe, rules=()) if request.pure else recipe
 
-    own = _read_recipe(Path(request.recipe), model, protected, notes)
+    own = read_recipe(Path(request.recipe), model, protected, notes)
     base = files.builtin(own.base or files.builtin_name(own.default or outtype) or outtype)
     return Recipe(
         name=own.name or base.name,
@@ -263,63 +255,4 @@ def _recipe_for(model: Model, request: TypeRequest, protected: Mapping[str, str]
         default=own.default or base.default,
         rules=own.rules if own.default else own.rules + base.rules,
         tensors=own.tensors,
-    )
-
-
-def _read_recipe(path: Path, model: Model, protected: Mapping[str, str], notes: list[str]) -> Recipe:
-    with reported_as(SourceError, OSError, about=f"cannot read the recipe {path}"), path.open("rb") as file:
-        content = file.read(4)
-        if content == b"GGUF":
-            return _recipe_of_gguf(path, model, protected, notes)
-        content += file.read(_MAX_RECIPE_BYTES)
-    try:
-        if len(content) > _MAX_RECIPE_BYTES:
-            raise RecipeError(f"it is no GGUF, and a recipe is at most {_MAX_RECIPE_BYTES >> 20} MiB")
-        utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-        recipe = files.parse_recipe(content.decode("utf-16" if utf16 else "utf-8-sig"))
-    except UnicodeError as error:
-        raise SourceError(f"recipe {path} is neither a GGUF nor UTF-8 text") from error
-    except RecipeError as error:
-        raise SourceError(*(f"recipe {path}: {problem}" for problem in error.args)) from error
-
-    problems = []
-    for name, kind in recipe.tensors.items():
-        if name not in model.tensors:
-            problems.append(f"{name} is not in this model; was the recipe made for another?")
-        elif protected.get(name, kind) != kind:
-            problems.append(f"{kind} for {_must_stay(name, protected)}")
-    for rule in recipe.rules:
-        pattern = re.compile(rule.name or "")
-        if not any(pattern.search(name) for name in model.tensors if name not in protected):
-            problems += _unmatched(f"the pattern {rule.name!r}", pattern, rule.type, protected)
-    if problems:
-        raise UsageError(*(f"recipe {path}: {problem}" for problem in problems))
-    return recipe
-
-
-def _recipe_of_gguf(path: Path, model: Model, protected: Mapping[str, str], notes: list[str]) -> Recipe:
-    from ggufsmith.source.gguf import open_gguf
-
-    other = open_gguf(path)
-    theirs = {name: tensor.type for name, tensor in other.tensors.items()}
-    if extra := [name for name in theirs if name not in model.tensors]:
-        notes.append(f"{path.name} has {len(extra)} tensors that this model lacks, such as {extra[0]}")
-    if "token_embd.weight" in theirs:
-        theirs.setdefault("output.weight", theirs["token_embd.weight"])
-    free = [name for name in model.tensors if name not in protected]
-    if missing := [name for name in free if name not in theirs]:
-        raise UsageError(
-            f"recipe {path} lacks {len(missing)} of this model's tensors, such as {missing[0]}; "
-            "it must be a GGUF of a model with the same layers"
-        )
-    if raised := [name for name, kind in protected.items() if theirs.get(name, kind) != kind]:
-        notes.append(
-            f"{len(raised)} tensors such as {raised[0]} stay {protected[raised[0]]}, unlike {path.name}"
-        )
-
-    number = other.metadata.get("general.file_type")
-    file_type = int(number) if isinstance(number, int | np.integer) and 0 <= number < 2**32 else None
-    known = "q8align" if "q8align" in theirs.values() else files.builtin_name(str(file_type))
-    return Recipe(
-        name=(known or "mixed").upper(), file_type=file_type, tensors={name: theirs[name] for name in free}
     )
