@@ -25,6 +25,7 @@ _EXPORTS = {
     ),
     "plans": ("Plan", "PlannedFile", "PlannedTensor", "Result"),
     "progress": ("Progress",),
+    "requantizing": ("quantize_file",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

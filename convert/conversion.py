@@ -53,7 +53,7 @@ def convert_model(
     importance = importance or _importance(model, options, notes)
     asked = planner.choose_outputs(model, dest, outtype, options, notes)
     calibrating = options.calibration is not None
-    # Until calibration has chosen the types, the fixed rule's choice tells whether a budget and the disk suffice.
+    # Until calibration has chosen the types, the fixed rule tells whether the budget and the disk suffice.
     outputs = [
         fitted_to_target(model, each, options, importance, None, [] if calibrating else notes)
         for each in asked
@@ -103,7 +103,7 @@ def _workers(
 def _calibrated(
     model: Model, outputs: Sequence[Output], options: Options, solve_map: Any, notes: list[str]
 ) -> Iterator[tuple[Plan, Work, list[Output]]]:
-    """Each output's work, over tensors that calibration has solved. Its layers stay on disk until it is written."""
+    """Each output's work, over solved tensors. These stay on disk until the output is written."""
     from ggufsmith.calibration.run import calibrated
 
     settings = calibration_settings(options)

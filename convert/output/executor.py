@@ -175,7 +175,7 @@ def _buffers(unit: Unit, allocate: Callable[[tuple[int, int], type], Any]) -> An
 
 
 def _destinations(unit: Unit, packed: list[list[Any]]) -> Iterator[tuple[int, Any, int, int]]:
-    """For each plane in each file: the target, the plane's entry in `packed`, its offset and its line pitch."""
+    """For each plane in each file: the target, its entry in `packed`, its offset and its line pitch."""
     *_, height, width = (1, *unit.job.view.shape)
     *_, (row, _), (column, _) = ((0, 1), *unit.box)
     for encoding, buffers in zip(unit.job.encodings, packed, strict=True):
@@ -192,7 +192,7 @@ def _bad_weight(
     sources = ", ".join(reading.sources_of(unit.job.view, box))
     tensor = unit.job.name if sources in ("", unit.job.name) else f"{sources} (for {unit.job.name})"
     if isinstance(error, NonFiniteError):
-        return f"{tensor} holds a NaN or an infinity. The source is damaged: download it again, or use an earlier save."
+        return f"{tensor} holds a NaN or an infinity. Download the source again, or use an earlier save."
     largest = float(np.abs(codec.to_f32(values)).max())
     return (
         f"{tensor} holds {largest:.3g}, which overflows f16 when stored as {encoding.type}. Use bf16 or f32."

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ggufsmith import system
 from ggufsmith.output import atomic, partial
-from ggufsmith.output.units import Position, Unit, output_bytes, targets_of
+from ggufsmith.output.units import Position, Unit, output_bytes
 from ggufsmith.output.work import Work
 
 # The most work that a kill can cost, counted in bytes read or written, whichever is more.
@@ -45,7 +45,7 @@ class Ledger:
         self._closing = False
         self._failure: BaseException | None = None
         self._descriptors: dict[int, int] = {}
-        self._last_job = {target: job.index for job in work.jobs for target in targets_of(job)}
+        self._last_job = {target: job.index for job in work.jobs for target in job.targets}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -126,7 +126,7 @@ class Ledger:
 
     def _record(self, units: list[Unit]) -> None:
         position = units[-1].end
-        targets = {target for unit in units for target in targets_of(unit.job)}
+        targets = {target for unit in units for target in unit.job.targets}
         for index in targets:
             target = self._work.targets[index]
             self._done[index] = max(self._done[index], position)

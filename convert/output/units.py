@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ggufsmith import reading, system
 from ggufsmith.errors import UsageError
 from ggufsmith.output.planes import line_bytes, rows_per_line
-from ggufsmith.output.work import Job, Work, job_for
+from ggufsmith.output.work import Job, Work
 from ggufsmith.units import format_size
 
 # A job's index, and how many of its elements are done.
@@ -28,7 +28,7 @@ class Limits(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """A box of one matrix. A transposed source fills it in several column bands, and any other in one step."""
+    """A box of one matrix. A transposed source fills it in column bands, and any other in one step."""
 
     job: Job
     matrix: int
@@ -62,14 +62,10 @@ def remaining_units(work: Work, done: dict[int, Position], limits: Limits) -> It
     """The units that some target still lacks, in the order of their positions."""
     for whole_job in work.jobs:
         end = (whole_job.index, whole_job.view.size)
-        job = job_for(whole_job, {target for target in targets_of(whole_job) if done[target] < end})
+        job = whole_job.only({target for target in whole_job.targets if done[target] < end})
         if job.encodings:
-            start = min(done[target] for target in targets_of(job))
+            start = min(done[target] for target in job.targets)
             yield from (unit for unit in _units(job, limits) if unit.end > start)
-
-
-def targets_of(job: Job) -> set[int]:
-    return {place.target for encoding in job.encodings for place in encoding.places}
 
 
 def output_bytes(job: Job, elements: int) -> int:

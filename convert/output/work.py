@@ -1,6 +1,6 @@
 """The planner's orders to the executor. They are frozen and picklable, and leave nothing to decide."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -68,6 +68,19 @@ class Job:
     encodings: tuple[Encoding, ...]
     importance: ColumnWeights | None = None
 
+    @property
+    def targets(self) -> set[int]:
+        return {place.target for encoding in self.encodings for place in encoding.places}
+
+    def only(self, targets: Collection[int]) -> "Job":
+        """This job without the places, and so the encodings, that only other targets need."""
+        encodings = [
+            replace(encoding, places=places)
+            for encoding in self.encodings
+            if (places := tuple(place for place in encoding.places if place.target in targets))
+        ]
+        return replace(self, encodings=tuple(encodings))
+
 
 @dataclass(frozen=True)
 class Work:
@@ -80,18 +93,12 @@ class Work:
     keep_grid: bool = False
     big_endian: bool = False
 
-    def only(self, targets: Collection[int]) -> "Work":
-        """The part that writes these targets, with just the source tensors that it reads."""
-        jobs = [kept for job in self.jobs if (kept := job_for(job, targets)).encodings]
-        stored = {name: self.stored[name] for job in jobs for name in job.view.sources()}
-        return replace(self, targets={i: self.targets[i] for i in targets}, jobs=tuple(jobs), stored=stored)
-
-
-def job_for(job: Job, targets: Collection[int]) -> Job:
-    """The job without the places, and so the encodings, that only other targets need."""
-    encodings = [
-        replace(encoding, places=places)
-        for encoding in job.encodings
-        if (places := tuple(place for place in encoding.places if place.target in targets))
-    ]
-    return replace(job, encodings=tuple(encodings))
+    def by_target(self) -> Iterator["Work"]:
+        """The part that writes each file, with just the source tensors that it reads."""
+        jobs: dict[int, list[Job]] = {index: [] for index in self.targets}
+        for job in self.jobs:
+            for index in job.targets:
+                jobs[index].append(job.only((index,)))
+        for index, own in jobs.items():
+            stored = {name: self.stored[name] for job in own for name in job.view.sources()}
+            yield replace(self, targets={index: self.targets[index]}, jobs=tuple(own), stored=stored)

@@ -9,7 +9,7 @@ from ggufsmith import system
 from ggufsmith.errors import SourceError
 from ggufsmith.output import atomic, partial
 from ggufsmith.output.units import output_bytes
-from ggufsmith.output.work import Target, Work, job_for
+from ggufsmith.output.work import Target, Work
 from ggufsmith.progress import Progress, ProgressCallback
 from ggufsmith.units import format_size
 
@@ -73,12 +73,10 @@ def recorded_bytes(work: Work) -> int:
     positions = {index: _position(target, work) for index, target in work.targets.items()}
     total = 0
     for job in work.jobs:
-        for index in {place.target for encoding in job.encodings for place in encoding.places}:
+        for index in job.targets:
             reached, elements = positions[index]
             if job.index <= reached:
-                total += output_bytes(
-                    job_for(job, (index,)), elements if job.index == reached else job.view.size
-                )
+                total += output_bytes(job.only((index,)), elements if job.index == reached else job.view.size)
     return total
 
 

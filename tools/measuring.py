@@ -1,0 +1,55 @@
+"""Times whole processes for the benchmarks. Needs a POSIX system."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+Command = Sequence[str | Path]
+
+CONVERT: Command = (sys.executable, "-m", "ggufsmith", "convert")
+
+
+class Cost(NamedTuple):
+    seconds: float
+    # The largest resident set of any one of the processes.
+    peak_bytes: int
+
+
+def measure(*commands: Command, outputs: Iterable[Path] = ()) -> Cost:
+    """Runs the commands one after another. The clock stops once `outputs` are on the disk."""
+    os.sync()
+    peak = 0
+    started = time.perf_counter()
+    for command in commands:
+        with tempfile.TemporaryFile() as log:
+            process = subprocess.Popen(command, stdout=log, stderr=log)
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
+            if process.returncode:
+                log.seek(0)
+                sys.exit(
+                    f"{' '.join(map(str, command))} failed:\n{log.read().decode(errors='replace')[-3000:]}"
+                )
+        peak = max(peak, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    for path in outputs:
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+    return Cost(time.perf_counter() - started, peak)
+
+
+def weight_files(model: Path) -> list[Path]:
+    return sorted(model.glob("*.safetensors"))
+
+
+def warm(paths: Iterable[Path]) -> None:
+    """Reads the files into the page cache, so that no side pays for being the first."""
+    buffer = bytearray(1 << 22)
+    for path in paths:
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
