@@ -12,8 +12,11 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "api": ("convert", "plan"),
     "arrays": ("dequantize", "quantize"),
-    "check.inspection": ("inspect",),
+    "check.inspection": ("GroupSummary", "Inspection", "TensorSummary", "inspect"),
+    "check.restoring": ("RestoreResult", "restore"),
+    "check.results": ("Check", "TensorCheck", "Verification"),
     "check.verification": ("verify",),
+    "editing": ("EditResult", "MetadataChange", "edit"),
     "errors": (
         "GgufsmithError",
         "NetworkError",

@@ -53,8 +53,8 @@ def restore(
 ) -> RestoreResult:
     """Writes safetensors, a config and a tokenizer into `dest`, which must be a new or an empty folder.
 
-    `dtype` is "f32", "f16", "bf16" or "auto": the file's own float type, and bf16 for a quantized file. Norms,
-    biases and routers stay f32 where `dtype` would round them.
+    `dtype` is "f32", "f16", "bf16" or "auto": the file's own float type, and bf16 for a quantized file.
+    Norms, biases and routers stay f32 where `dtype` would round them.
     """
     if dtype not in ("auto", *FLOAT_TYPES):
         raise UsageError(f"dtype is {dtype!r}. Use auto, {', '.join(FLOAT_TYPES)}.")
@@ -108,7 +108,7 @@ def _recover(opened: GgufFile) -> tuple[dict[str, Any], Declared, list[str]]:
 
 
 def _usual_type(opened: GgufFile) -> str:
-    """The type of the file's matrices. Every file has f32 norms, so f32 counts only where there is no other."""
+    """The type of the file's matrices. Every file has f32 norms, so f32 counts only if it is alone."""
     sizes: Counter[str] = Counter()
     for tensor in opened.tensors.values():
         sizes[tensor.type] += 0 if tensor.type == "f32" else tensor.nbytes

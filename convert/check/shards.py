@@ -1,4 +1,4 @@
-"""Writes views as sharded safetensors, a slab at a time. The safetensors library needs a whole shard in memory."""
+"""Writes sharded safetensors a slab at a time, where the safetensors library needs a shard in memory."""
 
 import json
 import os

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ggufsmith.archs.view import View
 from ggufsmith.check.bounds import Rounding, rounding_of
 from ggufsmith.check.hyperparameters import check_hyperparameters
+from ggufsmith.check.logits import check_logits, require_engine
 from ggufsmith.check.results import Check, TensorCheck, Verification
 from ggufsmith.check.vocabulary import check_vocabulary
 from ggufsmith.check.weights import Pair, WeightComparison
@@ -35,8 +37,8 @@ def verify(
 ) -> Verification:
     """Compares a GGUF file with the checkpoint that it was made from, which is given as to `convert`.
 
-    A mismatch is a result and not an error: see `Verification.ok`. With `logits`, llama.cpp also runs the file
-    on `prompt`, beside the source in transformers.
+    A mismatch is a result and not an error: see `Verification.ok`. With `logits`, llama.cpp also runs the
+    file on `prompt`, beside the source in transformers.
     """
     if threads is not None and threads < 1:
         raise UsageError(f"threads is {threads}. Give 1 or more, or leave it out to use every core.")
@@ -44,20 +46,20 @@ def verify(
         raise UsageError("A prompt is only used to compare logits. Add --logits, or leave the prompt out.")
     opened = open_gguf(file)
     if logits:
-        from ggufsmith.check.logits import require_engine
-
-        require_engine(opened)
+        require_engine(opened, prompt)
     options = {"config": config, "tokenizer": tokenizer, "lora": lora, "revision": revision, "remote": remote}
     model = _load_like(opened, source, pre_tokenizer, {**options, "progress": progress})
-    return verify_model(
-        opened,
-        model,
-        exact_pre=pre_tokenizer is not None,
-        logits=logits,
-        prompt=prompt,
-        threads=threads,
-        progress=progress,
+    result = verify_model(
+        opened, model, exact_pre=pre_tokenizer is not None, threads=threads, progress=progress
     )
+    if not logits or opened.architecture != model.architecture:
+        return result
+    notes = list(result.notes)
+    as_saved = config is None and lora is None
+    checks = check_logits(
+        opened, model, prompt, as_saved=as_saved, threads=threads, notes=notes, progress=progress
+    )
+    return replace(result, checks=(*result.checks, *checks), notes=tuple(notes))
 
 
 def verify_model(
@@ -65,8 +67,6 @@ def verify_model(
     model: Model,
     *,
     exact_pre: bool = True,
-    logits: bool = False,
-    prompt: str | None = None,
     threads: int | None = None,
     progress: ProgressCallback | None = None,
 ) -> Verification:
@@ -96,10 +96,6 @@ def verify_model(
         )
     else:
         notes.append("The file holds a vocabulary and no tensors, so no weights were compared.")
-    if logits:
-        from ggufsmith.check.logits import check_logits
-
-        checks += check_logits(opened, model, prompt, threads, notes, progress)
     return Verification(
         path=opened.paths[0], checks=tuple(checks), tensors=tuple(tensors), notes=tuple(notes)
     )

@@ -1,6 +1,5 @@
 """Compares a file's tokens, special tokens and chat templates with its source's."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -140,13 +139,18 @@ def _check_templates(held: Keys, wanted: Keys) -> Check:
         elif ours is None:
             problems.append(f"{key} is not in the source")
         elif (theirs := theirs.replace("\r\n", "\n")) != (ours := ours.replace("\r\n", "\n")):
-            at = len(os.path.commonprefix([theirs, ours]))
+            at = first_difference(theirs, ours)
             problems.append(
                 f"{key} differs from character {at:,}: {theirs[at : at + 30]!r}, not {ours[at : at + 30]!r}"
             )
     count = sum(key in wanted for key in keys)
     summary = {0: "the source has none", 1: "1 template"}.get(count, f"{count} templates")
     return Check(name="chat template", summary=summary, problems=tuple(problems))
+
+
+def first_difference(first: Sequence[Any], second: Sequence[Any]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _named(numbers: Sequence[int], tokens: Sequence[str], shown: int = 3) -> str:

@@ -1,0 +1,68 @@
+"""Runs a file in the real llama.cpp."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.errors import UnsupportedError, reported_as
+from ggufsmith.scratch import Scratch
+from ggufsmith.source.gguf import open_gguf
+
+BIN_VARIABLE = "GGUFSMITH_LLAMA_BIN"
+_PROGRAM = "llama-results"
+# Flash attention and an f16 cache would each add an error of their own.
+_EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
+_QUOTED_LINES = 3
+
+
+class EngineRefusal(Exception):
+    """llama.cpp started, and did not get through the file."""
+
+
+def find_program() -> str:
+    folder = os.environ.get(BIN_VARIABLE)
+    found = (folder and shutil.which(_PROGRAM, path=folder)) or shutil.which(_PROGRAM)
+    if not found:
+        raise UnsupportedError(
+            f"Comparing logits needs llama.cpp's {_PROGRAM}, which is neither in ${BIN_VARIABLE} nor on PATH. "
+            "Install it with `conda install -c conda-forge llama.cpp`, or build it in a llama.cpp checkout with "
+            f"`cmake -B build && cmake --build build --target {_PROGRAM}` and set {BIN_VARIABLE} to build/bin."
+        )
+    return found
+
+
+def engine_logits(path: Path, text: str, context: int, threads: int) -> tuple[list[int], NDArray[np.float32]]:
+    """The text's token ids, and the logits after each. `context` must be enough for them."""
+    program = find_program()
+    with tempfile.TemporaryDirectory(prefix="ggufsmith-", ignore_cleanup_errors=True) as folder:
+        prompt, results = Path(folder, "prompt.txt"), Path(folder, "results.gguf")
+        # llama.cpp drops one final newline from a prompt file.
+        prompt.write_bytes(text.encode() + b"\n")
+        files = ("-m", path.absolute(), "-f", prompt, "--output", results)
+        sizes = ("-c", context, "-b", context, "-t", threads, "--poll", 0, "-ngl", 0, "--fit", "off")
+        with reported_as(UnsupportedError, OSError, about=f"cannot start {program}"):
+            done = subprocess.run(
+                [program, *map(str, (*files, *sizes, *_EXACT))],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                check=False,
+            )
+        if done.returncode != 0 or not results.exists():
+            raise EngineRefusal(f"exit status {done.returncode}: {_complaint(done.stderr)}")
+        tensors = open_gguf(results).tensors
+        ids = tensors["tokens"].read_blocks(0, 1, Scratch()).view(np.int32)[0].tolist()
+        rows = tensors["logits"].shape[0]
+        return ids, tensors["logits"].read(0, rows, Scratch()).reshape(len(ids), -1)
+
+
+def _complaint(log: str) -> str:
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    errors = [line for line in lines if "error" in line.lower() or "ASSERT" in line]
+    return " | ".join(errors[:_QUOTED_LINES] or lines[-_QUOTED_LINES:])
