@@ -1,0 +1,49 @@
+"""Where the output goes, under the default names of llama.cpp's converter."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+_PLACEHOLDER = re.compile(r"\{(ftype|outtype|FTYPE|OUTTYPE|0|)\}")
+# Leaves room, within a file system's 255, for the type, a split's number and a temporary suffix.
+_MAX_STEM_BYTES = 150
+_WINDOWS_DEVICE = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d)\.")
+
+
+def output_path(
+    dest: str | Path | None,
+    folder: Path | None,
+    general: Mapping[str, Any],
+    ftype: str,
+    vocab_only: bool = False,
+) -> Path:
+    """`dest` is a file, a template or a folder. Without one, the file goes in `folder`, or else here."""
+    if dest is None:
+        return (folder or Path()) / _default_name(general, ftype, vocab_only)
+    path = Path(dest)
+    if os.path.isdir(path) or (isinstance(dest, str) and dest.endswith(("/", os.sep))):
+        return path / _default_name(general, ftype, vocab_only)
+    filled = _PLACEHOLDER.sub(lambda match: ftype.upper() if match[1].isupper() else ftype.lower(), path.name)
+    return path.parent / filled
+
+
+def _default_name(general: Mapping[str, Any], ftype: str, vocab_only: bool) -> str:
+    base = general.get("general.basename") or general.get("general.name") or ""
+    size = None if vocab_only else general.get("general.size_label")
+    parts = [_harmless(base).lstrip(".-") or "ggml-model"]
+    parts += [
+        _harmless(part)
+        for part in (size, general.get("general.finetune"), general.get("general.version"))
+        if part
+    ]
+    stem = "-".join(parts).encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
+    if _WINDOWS_DEVICE.match(stem):
+        stem = stem.replace(".", "-", 1)
+    return f"{stem}-{'vocab' if vocab_only else ftype.upper()}.gguf"
+
+
+def _harmless(text: object) -> str:
+    """Text from a checkpoint may name a file, but neither its folder nor anything a shell or terminal acts on."""
+    return re.sub(r"[^\w.+,@=()\[\]-]", "-", str(text).strip())

@@ -1,0 +1,93 @@
+"""Chat templates, from wherever transformers keeps them to GGUF's keys and back."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ggufsmith.errors import SourceError
+from ggufsmith.vocab.settings import Settings, json_object
+from ggufsmith.vocab.vocabulary import quoted
+
+_KEY = "tokenizer.chat_template"
+_NAMES_KEY = "tokenizer.chat_templates"
+_JINJA = "chat_template.jinja"
+_JSON = "chat_template.json"
+_FOLDER = "additional_chat_templates/"
+_DEFAULT = "default"
+
+
+def template_metadata(settings: Settings, notes: list[str]) -> dict[str, str | list[str]]:
+    templates = _read_templates(settings)
+    named: dict[str, str] = {}
+    for name, template in templates.items():
+        if name != _DEFAULT and named.setdefault(_plain(name), template) != template:
+            raise SourceError(f"Two chat templates would both be named {_plain(name)!r} in GGUF. Rename one.")
+    metadata: dict[str, str | list[str]] = {f"{_KEY}.{name}": template for name, template in named.items()}
+    if named:
+        metadata[_NAMES_KEY] = list(named)
+    if _DEFAULT in templates:
+        metadata[_KEY] = templates[_DEFAULT]
+    elif named:
+        notes.append(
+            f"None of the chat templates ({quoted(named)}) is named 'default', so llama.cpp will not choose "
+            "one by itself. Rename one, or give it to llama.cpp with --chat-template-file."
+        )
+    return metadata
+
+
+def template_files(metadata: Mapping[str, Any]) -> dict[str, bytes]:
+    files = {}
+    for key, template in metadata.items():
+        if isinstance(template, str) and (key == _KEY or key.startswith(_KEY + ".")):
+            name = _JINJA if key == _KEY else f"{_FOLDER}{_plain(key.removeprefix(_KEY + '.'))}.jinja"
+            files[name] = template.encode(errors="replace")
+    return files
+
+
+def _plain(name: str) -> str:
+    return re.sub("[^A-Za-z0-9]", "_", name)[:100] or "_"
+
+
+def _read_templates(settings: Settings) -> dict[str, str]:
+    files = settings.files
+    paths = {_DEFAULT: _JINJA} | {
+        path.removeprefix(_FOLDER).removesuffix(".jinja"): path
+        for path in sorted(files.names())
+        if path.startswith(_FOLDER) and path.endswith(".jinja")
+    }
+    # Like transformers, which opens them as text, take any line ending for a newline.
+    templates = {
+        name: re.sub("\r\n?", "\n", text) for name, path in paths.items() if (text := files.text(path))
+    }
+    if _DEFAULT in templates:
+        return templates
+    stated = _named(settings.values.get("chat_template"), settings.origin)
+    # chat_template.json belongs to a processor; the tokenizer itself reads its own config.
+    return (
+        stated or _named(json_object(files, _JSON).get("chat_template"), files.describe(_JSON))
+    ) | templates
+
+
+def _named(value: object, origin: str) -> dict[str, str]:
+    pairs: list[tuple[object, object]]
+    if isinstance(value, dict):
+        pairs = list(value.items())
+    elif isinstance(value, list):
+        pairs = [
+            (each.get("name"), each.get("template")) if isinstance(each, dict) else (None, 0)
+            for each in value
+        ]
+    else:
+        pairs = [(_DEFAULT, value)]
+    templates = {}
+    for name, template in pairs:
+        if not isinstance(name, str) or not isinstance(template, str | None):
+            raise SourceError(
+                f"{origin}: chat_template must be a text, or a list of objects with a name and a template. "
+                "Correct it, or save the tokenizer again."
+            )
+        if template and re.search("[\ud800-\udfff]", template):
+            raise SourceError(f"{origin}: the chat template is not valid Unicode. Save it again.")
+        if template:
+            templates[name] = template
+    return templates

@@ -1,0 +1,197 @@
+"""Reads tokenizer.json, and the vocab.json and merges.txt that came before it."""
+
+from typing import Any
+
+from ggufsmith.errors import SourceError, UnsupportedError
+from ggufsmith.vocab import splitters
+from ggufsmith.vocab.merges import checked_pairs
+from ggufsmith.vocab.settings import Settings, added_token, json_object
+from ggufsmith.vocab.vocabulary import (
+    BYTE_LEVEL,
+    PREFIX,
+    SENTENCEPIECE,
+    SPACE_MARK,
+    TokenType,
+    Vocabulary,
+    checked_ids,
+    quoted,
+    steps_of,
+)
+
+TOKENIZER_JSON = "tokenizer.json"
+VOCAB_JSON = "vocab.json"
+MERGES_TXT = "merges.txt"
+FORCE_HINT = "To write it all the same, as llama.cpp's converter does, pass --pre-tokenizer default."
+BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
+
+# vocab.json does not record its splitter; the tokenizer's class, or else the model's, has it built in.
+_CLASS_SPLITTERS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
+_FAMILY_SPLITTERS = (("qwen35", "qwen35"), ("qwen", "qwen2"), ("gpt2", "gpt-2"), ("granite", "gpt-2"))
+
+
+def read_tokenizer_json(
+    settings: Settings, architecture: str, override: str | None, notes: list[str]
+) -> Vocabulary:
+    origin = settings.files.describe(TOKENIZER_JSON)
+    tokenizer = json_object(settings.files, TOKENIZER_JSON)
+    model = _bpe_model(tokenizer, origin)
+    steps = steps_of(tokenizer.get("pre_tokenizer"), "pretokenizers", origin)
+    normalizers = steps_of(tokenizer.get("normalizer"), "normalizers", origin)
+    entries = tokenizer.get("added_tokens") or []
+    if not isinstance(entries, list):
+        raise SourceError(f"{origin}: added_tokens must be a list. Save the tokenizer again.")
+
+    vocabulary = Vocabulary(BYTE_LEVEL, origin, checked_ids(model.get("vocab"), origin))
+    vocabulary.added = [
+        added_token(entry.get("id") if isinstance(entry, dict) else None, entry, origin) for entry in entries
+    ]
+    vocabulary.post_processor = tokenizer.get("post_processor")
+    is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
+    if not is_byte_level and (model.get("byte_fallback") or any(map(_marks_spaces, normalizers + steps))):
+        _as_sentencepiece(vocabulary, model, normalizers + steps, override, notes)
+        return vocabulary
+
+    vocabulary.merges = _joined(model.get("merges"), vocabulary.ids, origin)
+    for step in normalizers:
+        if step["type"] == "NFC":
+            _note_nfc(vocabulary, notes)
+        else:
+            _lose_step(step, origin, override, splitters.OVERRIDE_HINT, notes)
+    vocabulary.pre = override or splitters.recognise(
+        steps,
+        vocabulary,
+        ignore_merges=bool(model.get("ignore_merges")),
+        architecture=architecture,
+        notes=notes,
+    )
+    return vocabulary
+
+
+def read_vocab_and_merges(
+    settings: Settings, architecture: str, override: str | None, notes: list[str]
+) -> Vocabulary:
+    files = settings.files
+    origin = files.describe(VOCAB_JSON)
+    text = files.text(MERGES_TXT)
+    if text is None:
+        raise SourceError(f"{origin} has no {MERGES_TXT} beside it. Copy that, or {TOKENIZER_JSON}, there.")
+    lines = [line for line in map(str.strip, text.split("\n")) if line and not line.startswith("#version")]
+    ids = checked_ids(files.json(VOCAB_JSON), origin)
+    if not lines and sum(len(token) == 2 for token in ids) > 0:
+        raise SourceError(f"{files.describe(MERGES_TXT)} holds no merges. Download or save it again.")
+
+    if settings.tokenizer_class:
+        name = _CLASS_SPLITTERS.get(settings.tokenizer_class)
+    else:
+        name = next((name for family, name in _FAMILY_SPLITTERS if architecture.startswith(family)), None)
+    if settings.flag("add_prefix_space"):
+        name = None
+    pre = override or name
+    if pre is None:
+        raise UnsupportedError(
+            f"{origin} does not say how text is split, and {settings.origin} names no tokenizer class that "
+            f"llama.cpp can follow ({', '.join(_CLASS_SPLITTERS)}, without add_prefix_space). "
+            f"Copy the model's {TOKENIZER_JSON} there. {splitters.OVERRIDE_HINT}"
+        )
+    vocabulary = Vocabulary(BYTE_LEVEL, origin, ids, pre, _joined(lines, ids, files.describe(MERGES_TXT)))
+    if name in ("qwen2", "qwen35"):
+        _note_nfc(vocabulary, notes)
+    return vocabulary
+
+
+def _bpe_model(tokenizer: dict[str, Any], origin: str) -> dict[str, Any]:
+    model = tokenizer.get("model")
+    if not isinstance(model, dict):
+        raise SourceError(f"{origin} has no model in it. Download or save the tokenizer again.")
+    kind = model.get("type") or ("BPE" if "merges" in model else None)
+    if kind != "BPE":
+        raise UnsupportedError(
+            f"{origin} holds a model of type {quoted([kind])}. Only BPE tokenizers, byte-level or in "
+            "SentencePiece's style, are converted. Check that this is the model's own tokenizer."
+        )
+    for key in ("continuing_subword_prefix", "end_of_word_suffix"):
+        if model.get(key):
+            raise UnsupportedError(
+                f"{origin} sets {key}, which llama.cpp's BPE lacks, so its token ids would be wrong. "
+                "Check that this is the model's own tokenizer."
+            )
+    return model
+
+
+def _joined(merges: object, ids: dict[str, int], origin: str) -> list[str]:
+    # A byte-level text holds no plain space, so a merge with one can never apply.
+    pairs = checked_pairs(merges, ids, origin)
+    return [f"{left} {right}" for left, right in pairs if " " not in left and " " not in right]
+
+
+def _note_nfc(vocabulary: Vocabulary, notes: list[str]) -> None:
+    vocabulary.extra_keys[PREFIX + "normalizer.nfc"] = True
+    notes.append(
+        "The tokenizer normalises text to NFC, which llama.cpp build 9222 does not: "
+        "ids differ on text with decomposed accents."
+    )
+
+
+def _lose_step(step: dict[str, Any], origin: str, override: str | None, hint: str, notes: list[str]) -> None:
+    problem = f"{origin}: llama.cpp cannot apply the tokenizer's {quoted([step['type']])} step"
+    if override is None:
+        raise UnsupportedError(f"{problem}, so it would give the model wrong token ids. {hint}")
+    notes.append(f"{problem}: ids differ on any text that the step changes.")
+
+
+def _marks_spaces(step: dict[str, Any]) -> bool:
+    if step["type"] == "Metaspace":
+        return step.get("replacement") == SPACE_MARK
+    replaces_space = step["type"] == "Replace" and step.get("pattern") in ({"String": " "}, {"Regex": " "})
+    return replaces_space and step.get("content") == SPACE_MARK
+
+
+def _as_sentencepiece(
+    vocabulary: Vocabulary,
+    model: dict[str, Any],
+    steps: list[dict[str, Any]],
+    override: str | None,
+    notes: list[str],
+) -> None:
+    """The engine merges the pair whose result scores highest, so a token scores by its earliest merge."""
+    vocabulary.model = SENTENCEPIECE
+    ids, scores = vocabulary.ids, vocabulary.scores
+    for left, right in checked_pairs(model.get("merges"), ids, vocabulary.origin):
+        scores.setdefault(ids[left + right], -float(len(scores)))
+    last = -float(len(scores))
+    for number in ids.values():
+        scores.setdefault(number, last)
+    for piece in BYTE_PIECES:
+        if piece in ids:
+            vocabulary.types[ids[piece]], scores[ids[piece]] = TokenType.BYTE, 0.0
+    unknown = model.get("unk_token")
+    if isinstance(unknown, str) and unknown in ids:
+        vocabulary.roles["unk"], vocabulary.types[ids[unknown]] = ids[unknown], TokenType.UNKNOWN
+
+    if not any(map(_marks_spaces, steps)):
+        _lose_step({"type": "plain spaces"}, vocabulary.origin, override, FORCE_HINT, notes)
+    for step in steps:
+        if step["type"] == "Metaspace" and _marks_spaces(step):
+            _read_metaspace(vocabulary, step, notes)
+        elif step["type"] == "Prepend" and step.get("prepend") == SPACE_MARK:
+            vocabulary.adds_space = True
+        elif step["type"] == "NFC":
+            _note_nfc(vocabulary, notes)
+        elif step["type"] == "Split" and step.get("pattern") == {"String": " "}:
+            continue  # Gemma's: by then no space is left to split at.
+        elif not _marks_spaces(step):
+            _lose_step(step, vocabulary.origin, override, FORCE_HINT, notes)
+
+
+def _read_metaspace(vocabulary: Vocabulary, step: dict[str, Any], notes: list[str]) -> None:
+    scheme = step.get("prepend_scheme")
+    if isinstance(scheme, str):
+        vocabulary.extra_keys[PREFIX + "metaspace.prepend_scheme"] = scheme
+    vocabulary.adds_space |= scheme != "never" and step.get("add_prefix_space") is not False
+    if step.get("split", True):
+        spanning = [token for token in vocabulary.ids if SPACE_MARK in token[1:]]
+        if spanning:
+            notes.append(
+                f"{vocabulary.origin} splits text at spaces and llama.cpp does not: "
+                f"it may produce {quoted(spanning)}, which the tokenizer never does."
+            )

@@ -1,0 +1,116 @@
+"""A tokenizer in the engine's terms, whichever files it was read from."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from ggufsmith.errors import SourceError
+
+PREFIX = "tokenizer.ggml."
+BYTE_LEVEL = "gpt2"
+SENTENCEPIECE = "llama"
+SPACE_MARK = "▁"
+
+ADDED_SCORE = -1000.0
+PADDING_SCORE = -10000.0
+
+# The GGUF key of each special token, by the stem that transformers gives it ("bos" for bos_token).
+ROLE_KEYS = {
+    "bos": PREFIX + "bos_token_id",
+    "eos": PREFIX + "eos_token_id",
+    "unk": PREFIX + "unknown_token_id",
+    "sep": PREFIX + "seperator_token_id",  # The format spells it so.
+    "pad": PREFIX + "padding_token_id",
+    "mask": PREFIX + "mask_token_id",
+}
+
+
+class TokenType(IntEnum):
+    """GGUF and SentencePiece number these alike."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+@dataclass(frozen=True)
+class AddedToken:
+    """A token that is matched whole in the text, before any splitting or merging."""
+
+    id: int
+    text: str
+    special: bool
+    origin: str
+    # Whether it swallows the spaces beside it, or matches only as a whole word.
+    minds_neighbours: bool = False
+
+
+@dataclass
+class Vocabulary:
+    """Readers fill in the model's own tokens; `added.py` then lays the added ones over them."""
+
+    model: str
+    origin: str
+    ids: dict[str, int]
+    pre: str = "default"
+    merges: list[str] = field(default_factory=list)
+    scores: dict[int, float] = field(default_factory=dict)
+    types: dict[int, TokenType] = field(default_factory=dict)  # NORMAL where absent
+    added: list[AddedToken] = field(default_factory=list)
+    roles: dict[str, int] = field(default_factory=dict)  # the file's own idea of bos, eos and unk
+    post_processor: Mapping[str, Any] | None = None
+    adds_space: bool = False
+    ids_are_final: bool = True  # False where the settings may rename a placeholder piece
+    extra_keys: dict[str, str | bool] = field(default_factory=dict)
+
+
+def is_id(value: object) -> bool:
+    return type(value) is int and value >= 0
+
+
+def checked_ids(vocab: object, origin: str) -> dict[str, int]:
+    """`vocab`, once it is known to give each token an id of its own."""
+    if not isinstance(vocab, dict) or not vocab:
+        raise SourceError(f"{origin} holds no table of tokens and their ids. Download or save it again.")
+    if set(map(type, vocab.values())) != {int} or min(vocab.values()) < 0:
+        text = next(text for text, number in vocab.items() if not is_id(number))
+        raise SourceError(
+            f"{origin}: the id of token {quoted([text])} is not a whole number from 0 up. "
+            "Download or save the tokenizer again."
+        )
+    if len(set(vocab.values())) != len(vocab):
+        owners: dict[int, str] = {}
+        for text, number in vocab.items():
+            if owners.setdefault(number, text) != text:
+                raise SourceError(
+                    f"{origin}: tokens {quoted([owners[number], text])} share the id {number}. "
+                    "Give each an id of its own."
+                )
+    return vocab
+
+
+def quoted(texts: Iterable[object], shown: int = 3) -> str:
+    """A few of `texts` for a message, escaped and cut short."""
+    items = list(texts)
+    listing = ", ".join(repr(item)[:80] for item in items[:shown])
+    return listing if len(items) <= shown else f"{listing} and {len(items) - shown} more"
+
+
+def steps_of(node: object, children: str, origin: str) -> list[dict[str, Any]]:
+    """The steps of a tokenizer.json component in order, with its Sequences opened."""
+    steps, pending = [], [] if node is None else [node]
+    while pending:
+        step = pending.pop()
+        if not isinstance(step, dict) or not isinstance(step.get("type"), str):
+            raise SourceError(f"{origin}: one of its {children} has no type. Save the tokenizer again.")
+        if step["type"] != "Sequence":
+            steps.append(step)
+        elif isinstance(step.get(children), list):
+            pending.extend(reversed(step[children]))
+        else:
+            raise SourceError(f"{origin}: a Sequence has no list of {children}. Save the tokenizer again.")
+    return steps
