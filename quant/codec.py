@@ -4,7 +4,7 @@ Floats are f32, f16, or bf16 held as uint16. Blocks are uint8, one row of bytes 
 """
 
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,15 +20,6 @@ _FLOAT_TYPES = {np.dtype(np.float32): "f32", np.dtype(np.float16): "f16", np.dty
 _IN_C = frozenset((*formats.FLOAT_TYPES, *formats.KERNEL_TYPES))
 _PLAIN_NUMBERS = {"i8": "<i1", "i16": "<i2", "i32": "<i4", "i64": "<i8", "f64": "<f8"}
 _FAULT_NON_FINITE = 1
-
-
-class RowErrors(NamedTuple):
-    """For each row, with `e` the decoded value less the source's `x`. A NaN or infinity shows in `error`."""
-
-    error: NDArray[np.float64]  # sum of e * e
-    source: NDArray[np.float64]  # sum of x * x
-    product: NDArray[np.float64]  # sum of e * x
-    worst: NDArray[np.float64]  # largest |e|
 
 
 def simd_path() -> str:
@@ -112,14 +103,22 @@ def to_f32(a: NDArray[Any], out: NDArray[np.float32] | None = None) -> NDArray[n
     return out
 
 
-def compare(blocks: NDArray[np.uint8], type: str, src: NDArray[Any]) -> RowErrors:
-    """How far the blocks are from the matrix `src`, in one pass that stores no decoded copy."""
+def compare(
+    blocks: NDArray[np.uint8], type: str, src: NDArray[Any], out: NDArray[np.float32] | None = None
+) -> NDArray[np.float32]:
+    """How far the blocks are from the matrix `src`, in one pass that stores no decoded copy.
+
+    The result is [3, rows, cols / 32]. For each run of 32 weights it has the sum of squared errors, the
+    source's sum of squares, and the source's largest magnitude. A NaN or an infinity shows in the first.
+    """
     _check_pair(src, blocks, type)
+    if src.shape[1] % 32:
+        raise QuantError(f"rows of {src.shape[1]} values do not divide into runs of 32")
     if type not in _IN_C:
         blocks, type = unpack(blocks, type).view(np.uint8), "f32"
-    sums = np.zeros((src.shape[0], len(RowErrors._fields)))
-    _pack.compare(simd_path(), src, _float_id(src), blocks, _id(type), sums)
-    return RowErrors(*sums.T)
+    out = _output(out, (3, src.shape[0], src.shape[1] // 32))
+    _pack.compare(simd_path(), src, _float_id(src), blocks, _id(type), out)
+    return out
 
 
 def on_q4_0_grid(rows: NDArray[Any]) -> bool:

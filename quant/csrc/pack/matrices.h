@@ -80,6 +80,18 @@ INLINE void copy_short(uint8_t *to, const uint8_t *from, ptrdiff_t size) {
     memcpy(to + size - 16, from + size - 16, 16);
 }
 
+INLINE void pad_to_groups(float *tile, int count) {
+    memset(tile + count, 0, sizeof(float) * (size_t)((GROUP - count % GROUP) % GROUP));
+}
+
+/* Rows that follow each other without a gap, as floats and as blocks, become one. */
+INLINE void join_rows(const Codec *codec, Matrix *m, const Blocks *blocks) {
+    if (has_contiguous_rows(m) && m->row_stride == m->cols * m->col_stride && blocks->row_stride == packed_size(codec, m->cols)) {
+        m->cols *= m->rows;
+        m->rows = 1;
+    }
+}
+
 KERNEL int pack_by_tiles(const Codec *codec, const Matrix *from, const Blocks *to, const float *importance,
                          ptrdiff_t first_col) {
     float tile[TILE], repeated[TILE];
@@ -88,7 +100,7 @@ KERNEL int pack_by_tiles(const Codec *codec, const Matrix *from, const Blocks *t
     for (Window window = {0, first_col, 0, 0}; next_window(from, window_width(codec, from), &window);) {
         const int count = window.rows * window.cols, groups = (count + GROUP - 1) / GROUP;
         gather_tile(from, window, tile);
-        memset(tile + count, 0, sizeof(float) * (size_t)(groups * GROUP - count));
+        pad_to_groups(tile, count);
         if (importance && window.row == 0) {
             for (int i = 0; i < groups * GROUP; i += 32) {
                 memcpy(repeated + i, importance + window.col + i % window.cols, 32 * sizeof(float));
@@ -105,10 +117,7 @@ KERNEL int pack_by_tiles(const Codec *codec, const Matrix *from, const Blocks *t
 KERNEL int pack_with(const Codec *codec, Matrix from, const Blocks *to, const float *importance) {
     if (from.rows == 0) return 0;
     if (!has_contiguous_rows(&from)) return pack_by_tiles(codec, &from, to, importance, 0);
-    if (!importance && from.row_stride == from.cols * from.col_stride && to->row_stride == packed_size(codec, from.cols)) {
-        from.cols *= from.rows;
-        from.rows = 1;
-    }
+    if (!importance) join_rows(codec, &from, to);
     const ptrdiff_t groups = from.cols / GROUP;
     int faults = 0;
     for (ptrdiff_t row = 0; groups && row < from.rows; row++) {
@@ -116,60 +125,4 @@ KERNEL int pack_with(const Codec *codec, Matrix from, const Blocks *to, const fl
         faults |= codec->encode(&run);
     }
     return faults | pack_by_tiles(codec, &from, to, importance, groups * GROUP);
-}
-
-/* Adds `count` weights, at most a tile, to a row's sums. */
-INLINE void add_errors(int type, const char *source, const float *decoded, int count, RowErrors *row) {
-    vf errors[2] = {vf_zero(), vf_zero()}, sources[2] = {vf_zero(), vf_zero()}, products[2] = {vf_zero(), vf_zero()};
-    vf worst = vf_zero();
-    int i = 0;
-    for (; i + 2 * LANES <= count; i += 2 * LANES) {
-        for (int half = 0; half < 2; half++) {
-            const vf x = load_floats(type, source, i + half * LANES), e = vf_sub(vf_load(decoded + i + half * LANES), x);
-            errors[half] = vf_fma(e, e, errors[half]);
-            sources[half] = vf_fma(x, x, sources[half]);
-            products[half] = vf_fma(e, x, products[half]);
-            worst = vf_max(worst, vf_abs(e));
-        }
-    }
-    row->error += vf_first(vf_sum_across(vf_add(errors[0], errors[1])));
-    row->source += vf_first(vf_sum_across(vf_add(sources[0], sources[1])));
-    row->product += vf_first(vf_sum_across(vf_add(products[0], products[1])));
-    double largest = vf_first(vf_max_across(worst));
-    for (; i < count; i++) {
-        const double x = load_float(type, source + i * float_size(type)), e = decoded[i] - x;
-        row->error += e * e;
-        row->source += x * x;
-        row->product += e * x;
-        if (fabs(e) > largest) largest = fabs(e);
-    }
-    if (largest > row->worst) row->worst = largest;
-}
-
-KERNEL void compare_span(const Codec *codec, int type, const char *source, const uint8_t *blocks, int count, RowErrors *row) {
-    float decoded[TILE];
-    codec->decode(blocks, count / codec->weights, (char *)decoded);
-    FOR_FLOAT_TYPE(type, add_errors, source, decoded, count, row);
-}
-
-KERNEL void compare_with(const Codec *codec, const Matrix *source, const Blocks *blocks, RowErrors *errors) {
-    if (has_contiguous_rows(source) || source->rows == 0) {
-        for (ptrdiff_t row = 0; row < source->rows; row++) {
-            for (ptrdiff_t col = 0; col < source->cols; col += TILE) {
-                compare_span(codec, source->type, source->data + row * source->row_stride + col * source->col_stride,
-                             blocks->data + row * blocks->row_stride + packed_size(codec, col),
-                             (int)smaller(TILE, source->cols - col), errors + row);
-            }
-        }
-        return;
-    }
-    float tile[TILE];
-    for (Window window = {0, 0, 0, 0}; next_window(source, GROUP, &window);) {
-        gather_tile(source, window, tile);
-        const uint8_t *corner = blocks->data + window.row * blocks->row_stride + packed_size(codec, window.col);
-        for (int row = 0; row < window.rows; row++) {
-            compare_span(codec, TYPE_F32, (const char *)(tile + row * window.cols), corner + row * blocks->row_stride,
-                         window.cols, errors + window.row + row);
-        }
-    }
 }

@@ -122,8 +122,9 @@ static PyObject *compare(PyObject *module, PyObject *args) {
         !hold_blocks(&held, packed, type, PyBUF_STRIDES, &source, &blocks)) {
         return release(&held, NULL);
     }
-    const Py_buffer *view = hold(&held, sums, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE, 2, sizeof(double));
-    if (!view || !require(view->len == source.rows * (ptrdiff_t)sizeof(RowErrors), "need four sums for each row")) {
+    const Py_buffer *view = hold(&held, sums, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE, 3, sizeof(float));
+    if (!view || !require(source.cols % 32 == 0 && view->shape[0] == 3 && view->shape[1] == source.rows &&
+                              view->shape[2] == source.cols / 32, "need three sums for each 32 weights")) {
         return release(&held, NULL);
     }
     Py_BEGIN_ALLOW_THREADS

@@ -24,12 +24,6 @@ typedef struct {
     ptrdiff_t row_stride;
 } Blocks;
 
-/* Sums for one row, where e is the decoded value less the source's value x. */
-typedef struct {
-    double error, source, product; /* of e * e, x * x and e * x */
-    double worst;                  /* the largest |e| */
-} RowErrors;
-
 typedef struct {
     const char *name;
     /* Gives the weights and bytes in a block, or returns 0 for a type that has no kernels. */
@@ -38,8 +32,8 @@ typedef struct {
     int (*pack)(const Matrix *from, const Blocks *to, const float *importance, int keep_grid);
     /* `to` is f32 with contiguous rows. */
     void (*unpack)(const Blocks *from, char *to, ptrdiff_t rows, ptrdiff_t cols, ptrdiff_t row_stride);
-    /* Adds to `errors`, which has an entry for each row. */
-    void (*compare)(const Matrix *source, const Blocks *blocks, RowErrors *errors);
+    /* `sums` is [3][rows][cols / 32]: the squared error, the source's sum of squares, its largest magnitude. */
+    void (*compare)(const Matrix *source, const Blocks *blocks, float *sums);
 } Kernels;
 
 extern const Kernels portable_kernels, avx2_kernels, neon_kernels;

@@ -1,0 +1,150 @@
+/* The types with blocks of 256, whose sub-blocks' scales and mins are small integers times an f16.
+ *
+ * The largest fitted scale sets the f16. Each sub-block then tries the integers around its own fit, and keeps
+ * those with the least true error. Last, with every integer settled, the f16s are fitted again.
+ */
+
+typedef struct {
+    SubBlocks lanes;
+    Totals totals;
+    Fit fit;
+    vf mean_level;
+    vf scale, min; /* the integers */
+    Moments moments;
+} Part;
+
+INLINE vf round_down(vf a) { return vf_sub(vf_add(vf_sub(a, vf_set(0.5f)), vf_set(ROUNDER)), vf_set(ROUNDER)); }
+INLINE vf in_scale_range(const Search *search, vf a) { return vf_clamp(a, (float)search->lowest_scale, (float)search->highest_scale); }
+
+/* The f16 to count integer scales in. Subnormals are far apart, so one that would fall short is rounded up. */
+INLINE vf f16_unit(vf wanted) {
+    const vf nearest = vf_round_to_f16(vf_min(vf_abs(wanted), vf_set(F16_LARGEST)));
+    const vi falls_short = vf_less(nearest, vf_min(vf_scale(vf_abs(wanted), 0.995f), vf_set(0x1p-14f)));
+    return vf_with_sign_of(vf_add(nearest, vf_keep(falls_short, vf_set(F16_SMALLEST))), wanted);
+}
+
+INLINE uint16_t first_as_f16(vf a) {
+    uint16_t halves[LANES];
+    vf_store_f16(halves, vf_clamp(a, -F16_LARGEST, F16_LARGEST));
+    return halves[0];
+}
+
+INLINE void keep_if_better(Part *part, const Search *search, vf d, vf dmin, vf scale, vf min, vf *least_error) {
+    const vf error = error_of(&part->lanes, &search->levels, (Fit){vf_mul(d, scale), vf_negate(vf_mul(dmin, min))});
+    const vi better = vf_less(error, *least_error);
+    part->scale = vf_select(better, scale, part->scale);
+    part->min = vf_select(better, min, part->min);
+    *least_error = vf_select(better, error, *least_error);
+}
+
+KERNEL void choose_integers(Part *part, const Search *search, vf d, vf dmin) {
+    const vf below = round_down(safe_divide(part->fit.scale, d)), inverse_dmin = safe_inverse(dmin);
+    vf least_error = vf_set(INFINITY);
+    part->scale = part->min = vf_zero();
+    for (int up = 0; up < 2; up++) {
+        const vf scale = in_scale_range(search, vf_add(below, vf_set((float)up)));
+        if (search->levels.kind != AFFINE) {
+            keep_if_better(part, search, d, dmin, scale, vf_zero(), &least_error);
+            continue;
+        }
+        /* The min makes up for the scale's rounding, so that the levels stay centred where they were. */
+        const vf offset = vf_fma(vf_fnma(d, scale, part->fit.scale), part->mean_level, part->fit.offset);
+        const vf min = round_down(vf_mul(vf_negate(offset), inverse_dmin));
+        keep_if_better(part, search, d, dmin, scale, in_scale_range(search, min), &least_error);
+        keep_if_better(part, search, d, dmin, scale, in_scale_range(search, vf_add(min, vf_set(1.0f))), &least_error);
+    }
+}
+
+/* Least squares for d and dmin, where a weight is d * a - dmin * b with a = scale * level and b = min. */
+KERNEL void refit_units(const Part *parts, int count, const Search *search, vf *d, vf *dmin) {
+    vf top = vf_max_across(vf_max(parts[0].lanes.top_weight, parts[count - 1].lanes.top_weight));
+    vf aa = vf_zero(), ab = aa, bb = aa, ax = aa, bx = aa, xx = aa;
+    for (const Part *p = parts; p < parts + count; p++) {
+        const vf weight = vf_div(p->lanes.top_weight, top);
+        const vf scale = vf_mul(weight, p->scale), min = vf_mul(weight, p->min);
+        aa = vf_fma(vf_mul(scale, p->scale), p->moments.qq, aa);
+        ax = vf_fma(scale, p->moments.qx, ax);
+        xx = vf_fma(weight, p->totals.xx, xx);
+        ab = vf_fma(vf_mul(scale, p->min), p->moments.q, ab);
+        bb = vf_fma(vf_mul(min, p->min), p->totals.w, bb);
+        bx = vf_fma(min, p->totals.x, bx);
+    }
+    aa = vf_sum_across(aa), ax = vf_sum_across(ax), xx = vf_sum_across(xx);
+    if (search->levels.kind == AFFINE) {
+        ab = vf_sum_across(ab), bb = vf_sum_across(bb), bx = vf_sum_across(bx);
+        const vf determinant = vf_fnma(ab, ab, vf_mul(aa, bb));
+        if (vf_first(determinant) > 0x1p-12f * vf_first(aa) * vf_first(bb) + NEGLIGIBLE) {
+            *dmin = vf_div(vf_fnma(aa, bx, vf_mul(ab, ax)), determinant);
+        }
+    }
+    if (vf_first(aa) > NEGLIGIBLE) *d = vf_div(vf_fma(*dmin, ab, ax), aa);
+    const vf factor = unshrinking(search, xx, vf_fnma(*dmin, bx, vf_mul(*d, ax)));
+    *d = vf_mul(*d, factor);
+    *dmin = vf_mul(*dmin, factor);
+}
+
+/* Lane i of the two parts holds sub-blocks 2 * i and 2 * i + 1. */
+INLINE void store_integers(int8_t to[16], int count, vf first, vf second) {
+    const vi low = vi_and(vf_truncate(first), vi_set(0xff)), high = vi_and(vf_truncate(second), vi_set(0xff));
+    if (count == 2) vi_store_u16(to, vi_or(low, vi_shift_left(high, 8)));
+    else vi_store_u8x2(to, low, low);
+}
+
+KERNEL int search_super_block(const Run *run, ptrdiff_t group, const Search *search, SuperScales *out, uint8_t *codes) {
+    const int size = search->levels.size, count = 32 / size, affine = search->levels.kind == AFFINE;
+    Part parts[2];
+    vf top_scale = vf_zero(), top_negative = vf_zero(), top_min = vf_zero();
+    for (int i = 0; i < count; i++) {
+        Part *part = &parts[i];
+        const int faults = searchable_fault(load_sub_blocks(run, group, i * size, size, &part->lanes));
+        if (faults) return faults;
+        part->totals = totals_of(&part->lanes, size);
+        part->fit = affine ? fit_range(&part->lanes, search, &part->totals, &part->mean_level) : fit_scale(&part->lanes, search);
+        top_scale = vf_max(top_scale, part->fit.scale);
+        top_negative = vf_max(top_negative, vf_negate(part->fit.scale));
+        top_min = vf_max(top_min, vf_negate(part->fit.offset));
+    }
+    /* Signed scales reach one further below zero than above it. */
+    const vf reach = vf_set((float)(affine ? search->highest_scale : search->lowest_scale));
+    vf d = vf_div(extreme_of(vf_negate(vf_max_across(top_negative)), vf_max_across(top_scale)), reach);
+    vf dmin = affine ? vf_div(vf_max_across(top_min), reach) : vf_zero();
+    if (f16_range_fault(vi_max(vf_magnitude_bits(d), vf_magnitude_bits(dmin)))) return FAULT_RANGE;
+    d = f16_unit(d);
+    dmin = f16_unit(dmin);
+
+    vi packed[LANES];
+    for (int i = 0; i < count; i++) {
+        Part *part = &parts[i];
+        choose_integers(part, search, d, dmin);
+        const Fit fit = {vf_mul(d, part->scale), vf_negate(vf_mul(dmin, part->min))};
+        part->moments = round_to_codes(&part->lanes, &search->levels, fit, packed + i * size / 4);
+    }
+    refit_units(parts, count, search, &d, &dmin);
+
+    out->d = first_as_f16(d);
+    out->dmin = first_as_f16(dmin);
+    store_integers(out->scales, count, parts[0].scale, parts[count - 1].scale);
+    store_integers(out->mins, count, parts[0].min, parts[count - 1].min);
+    store_codes(packed, codes);
+    return 0;
+}
+
+#define SUPER_ENCODER(name, bytes, search)                                    \
+    KERNEL int encode_##name(const Run *run) {                                \
+        int faults = 0;                                                       \
+        for (ptrdiff_t group = 0; group < run->groups; group++) {             \
+            SuperScales s;                                                    \
+            uint8_t codes[GROUP];                                             \
+            const int found = search_super_block(run, group, &search, &s, codes); \
+            if (!found) put_##name(run->to + group * bytes, &s, codes);       \
+            faults |= found;                                                  \
+        }                                                                     \
+        return faults;                                                        \
+    }
+
+SUPER_ENCODER(q2_k, 84, Q2_K_SEARCH)
+SUPER_ENCODER(q3_k, 110, Q3_K_SEARCH)
+SUPER_ENCODER(q4_k, 144, Q4_K_SEARCH)
+SUPER_ENCODER(q5_k, 176, Q5_K_SEARCH)
+SUPER_ENCODER(q6_k, 210, Q6_K_SEARCH)
+SUPER_ENCODER(iq4_xs, 136, IQ4_XS_SEARCH)
