@@ -154,7 +154,7 @@ def _texts_in(source: dict[str, Any]) -> dict[str, str]:
 
 
 def _guessed(card: dict[str, Any], config: Mapping[str, Any], name: str, parameters: int) -> dict[str, Any]:
-    """gguf's own rules for reading a card and taking a name apart, which also decide the default file name."""
+    """By gguf's own rules for a card and a name, since they also decide the default file name."""
     from gguf.metadata import Metadata
 
     former = config.get("_name_or_path")

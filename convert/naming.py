@@ -45,5 +45,5 @@ def _default_name(general: Mapping[str, Any], ftype: str, vocab_only: bool) -> s
 
 
 def _harmless(text: object) -> str:
-    """Text from a checkpoint may name a file, but neither its folder nor anything a shell or terminal acts on."""
+    """Text from a checkpoint may name a file, but cannot choose its folder or steer a terminal."""
     return re.sub(r"[^\w.+,@=()\[\]-]", "-", str(text).strip())

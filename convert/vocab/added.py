@@ -17,6 +17,7 @@ from ggufsmith.vocab.vocabulary import (
     AddedToken,
     TokenType,
     Vocabulary,
+    padding_text,
     quoted,
 )
 
@@ -49,9 +50,12 @@ def token_table(vocabulary: Vocabulary, settings: Settings, rows: int, notes: li
     slots: list[str | None] = [None] * rows
     for text, number in ids.items():
         slots[number] = text
-    tokens = [f"[PAD{number}]" if text is None else text for number, text in enumerate(slots)]
-    types = np.full(rows, TokenType.UNUSED, np.int32)
-    types[np.fromiter(ids.values(), np.int64, len(ids))] = TokenType.NORMAL
+    tokens = [padding_text(number) if text is None else text for number, text in enumerate(slots)]
+    types = np.full(rows, TokenType.NORMAL, np.int32)
+    padding = [
+        number for number, text in enumerate(tokens) if "[PAD" in text and text == padding_text(number)
+    ]
+    types[padding] = TokenType.UNUSED
     for number, kind in vocabulary.types.items():
         if number < rows:
             types[number] = kind

@@ -90,13 +90,13 @@ def _byte_level_spacing(settings: Settings, architecture: str, notes: list[str])
 def _sentencepiece_spacing(vocabulary: Vocabulary, settings: Settings, notes: list[str]) -> dict[str, bool]:
     if not all(piece in vocabulary.ids for piece in BYTE_PIECES):
         notes.append(
-            f"{vocabulary.origin} has no byte fallback: llama.cpp fails on a character that it has no token for."
+            f"{vocabulary.origin} has no byte fallback: llama.cpp fails on any character outside it."
         )
     stated = settings.flag("add_prefix_space")
     adds_space = vocabulary.adds_space if stated is None else stated
     if adds_space and vocabulary.extra_keys.get(PREFIX + "metaspace.prepend_scheme") == "first":
         notes.append(
-            "llama.cpp puts a space after each special token, and this tokenizer only at the start of a text: "
+            "llama.cpp puts a space after each special token, and this tokenizer only at the start: "
             "ids differ right after special tokens."
         )
     return {} if adds_space and stated is None else {_ADD_SPACE: adds_space}

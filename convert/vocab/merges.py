@@ -26,7 +26,7 @@ def checked_pairs(merges: object, ids: Mapping[str, int], origin: str) -> Iterat
 
 
 def pairs_from_ranks(ranked: Iterable[str], ids: Mapping[str, int]) -> Iterator[tuple[str, str]]:
-    """Merges for a tokenizer that joins any two neighbours which spell a token, earliest in `ranked` first."""
+    """Merges that join any two neighbours which spell a token, the earliest in `ranked` first."""
     for token in ranked:
         for cut in range(1, len(token)):
             if token[:cut] in ids and token[cut:] in ids:

@@ -31,7 +31,7 @@ _CL100K_SPECIALS = {
 }
 _KIMI_RESERVED = 256
 _HUNYUAN_SPECIALS = ("<|endoftext|>", "<|startoftext|>", "<|bos|>", "<|eos|>", "<|pad|>")
-_HUNYUAN_EXTRAS = 205
+_HUNYUAN_EXTRAS = 204
 # What the first ids mean in a tekken.json from before the file listed them.
 _EARLY_TEKKEN_SPECIALS = """
     <unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS]

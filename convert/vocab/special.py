@@ -95,8 +95,8 @@ def _stop_ids(eos: int | None, table: TokenTable, settings: Settings, notes: lis
         if table.types[number] == TokenType.NORMAL and table.tokens[number] not in stops.TEXT_ENDS
     ]:
         notes.append(
-            f"eos_token_id names ordinary text, {quoted(ordinary)}. llama.cpp will stop there, as transformers "
-            "does. If that is not meant, correct it in generation_config.json and config.json."
+            f"eos_token_id names ordinary text, {quoted(ordinary)}. llama.cpp will stop there, like "
+            "transformers. If that is not meant, correct it in generation_config.json and config.json."
         )
     return stated if eos is None or eos in stated else [eos, *stated]
 
@@ -121,8 +121,8 @@ def _framing(
                 roles[role] = table.ids[texts[0]]
             elif texts:
                 notes.append(
-                    f"The tokenizer adds {quoted(texts)} to each text, and llama.cpp can add only one token at "
-                    "each end. It will add none there: put them in the prompt, unless the chat template does."
+                    f"The tokenizer adds {quoted(texts)} to each text, and llama.cpp can add only one token "
+                    "at each end. It will add none: put them in the prompt, unless the chat template does."
                 )
             if stated[role] not in (None, adds[role]):
                 notes.append(

@@ -59,7 +59,7 @@ _QWEN35 = _either(CONTRACTIONS, _LEAD + r"[\p{L}\p{M}]+", DIGIT, r" ?[^\s\p{L}\p
 _TEKKEN = _either(_cased_words(), DIGIT, _SYMBOLS_AND_SLASHES, _SPACES)
 _SEED_CODER = _either(CONTRACTIONS, _WORD, DIGIT, r" ?[^\s\p{L}\p{N}\r\n]+", _SPACES)
 _KIMI = _either(
-    r"[\p{Han}]+", _cased_words(CONTRACTIONS + "?", r"&&[^\p{Han}]"), _THREE_DIGITS, _SYMBOLS, _SPACES
+    r"\p{Han}+", _cased_words(CONTRACTIONS + "?", r"&&[^\p{Han}]"), _THREE_DIGITS, _SYMBOLS, _SPACES
 )
 _DEEPSEEK_V3 = (
     _THREE_DIGITS,

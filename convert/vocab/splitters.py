@@ -28,6 +28,7 @@ _SPELLINGS = (
     (r"'(?i:[sdmt]|ll|ve|re)", CONTRACTIONS),
     (r"'(?:[sdmt]|ll|ve|re)", r"'s|'t|'re|'ve|'m|'ll|'d"),
     (r"\p{N}{1}", DIGIT),
+    (r"[\p{Han}]+|", r"\p{Han}+|"),
     (r"\p{N}]?+\p{L}", r"\p{N}]?\p{L}"),
     (r"\p{N}]++[", r"\p{N}]+["),
     (r"|\s*[\r\n]|", r"|\s*[\r\n]+|"),

@@ -68,6 +68,11 @@ class Vocabulary:
     extra_keys: dict[str, str | bool] = field(default_factory=dict)
 
 
+def padding_text(number: int) -> str:
+    """What stands for a row of the embedding that has no token."""
+    return f"[PAD{number}]"
+
+
 def is_id(value: object) -> bool:
     return type(value) is int and value >= 0
 
