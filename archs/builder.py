@@ -24,7 +24,7 @@ class Block:
         return published if ledger.shapes is None else ledger.has(self._source + name)
 
     def take(self, names: str | tuple[str, ...], *shape: int) -> View:
-        """The source tensor, which must have this shape. Of several spellings, the published one goes first."""
+        """The source tensor, which must have this shape. Of several spellings, the first is published."""
         name = names if isinstance(names, str) else next(filter(self.has, names), names[0])
         return self.model.ledger.take(self._source + name, shape)
 
@@ -42,6 +42,10 @@ class Block:
             self.model.cuts[name] = cut
         if f32:
             self.model.keep_f32.add(name)
+
+    def __getitem__(self, name: str) -> View:
+        """A weight that has been put, to be changed and put again."""
+        return self.model.tensors[f"{self._target}{name}.weight"]
 
     def __setitem__(self, name: str, view: View) -> None:
         self.put(name, view)

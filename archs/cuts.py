@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Segment:
-    """A run of `count` indivisible units along the axis, each `size` long. A rank gets its share of each run."""
+    """`count` indivisible units along the axis, each `size` long. A rank gets its share of each segment."""
 
     count: int
     size: int

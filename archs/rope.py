@@ -15,7 +15,6 @@ ANYWHERE: tuple[type[Scaling], ...] = (Linear, Yarn)
 WITH_FACTORS: tuple[type[Scaling], ...] = (Linear, Yarn, Llama3, LongRope)
 # Dynamic scaling starts only beyond max_position_embeddings, which is the file's context length.
 _UNSCALED = ("default", "dynamic")
-_ALIASES = {"su": "longrope"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +33,7 @@ class Rope(Setting):
     base_keys: tuple[str, ...] = ()
     width_keys: tuple[str, ...] = ()
     width_key: bool = False
+    aliases: tuple[tuple[str, str], ...] = (("su", "longrope"),)
     # What transformers assumes when the config has no rope section at all.
     default_section: Mapping[str, Any] | None = None
 
@@ -49,7 +49,8 @@ class Rope(Setting):
     def read(self, config: Config, h: Hparams) -> None:
         section = self.section(config)
         # A config that was edited by hand may have its scaling in one section and its base in the other.
-        bases = (*self.base_keys, section.key("rope_theta"), "rope_parameters.rope_theta", "rope_theta")
+        others = ("rope_parameters.full_attention.rope_theta", "rope_parameters.rope_theta", "rope_theta")
+        bases = (*self.base_keys, section.key("rope_theta"), *others)
         h.rope_base = config.value(bases, kinds.real, self.base)
         shares = (section.key("partial_rotary_factor"), "partial_rotary_factor")
         share = config.value(shares, kinds.real, None)
@@ -70,7 +71,9 @@ class Rope(Setting):
                 "partial_rotary_factor", share, "llama.cpp rotates whole heads in this architecture"
             )
         elif kind not in _UNSCALED:
-            scaling = next((one for one in self.scalings if one.kind == _ALIASES.get(kind, kind)), None)
+            scaling = next(
+                (one for one in self.scalings if one.kind == dict(self.aliases).get(kind, kind)), None
+            )
             if scaling is None:
                 known = ", ".join(one.kind for one in self.scalings)
                 config.refuse(key, kind, f"llama.cpp scales this architecture's rope only by: {known}")

@@ -110,7 +110,7 @@ class Yarn(Scaling):
         if factor > 1 and truncate is False:
             section.config.notes.append(
                 "this model's YaRN has truncate: false, which llama.cpp build 9222 lacks: "
-                "its logits will differ slightly there, and not in builds that read rope.scaling.yarn_truncate"
+                "it rounds the ends of the frequency ramp, so its logits differ slightly"
             )
         return yarn
 
@@ -216,7 +216,7 @@ class Llama3(Scaling):
 
     @staticmethod
     def _fit(turns: NDArray[np.float64], divisors: NDArray[np.float64]) -> tuple[float, float]:
-        """The ends of a ramp that gives these divisors: the steepest step between two frequencies lies on it."""
+        """The ends of a ramp that gives these divisors: the steepest step lies on it."""
         unscaled = (1 / divisors - 1 / divisors[-1]) / (1 - 1 / divisors[-1])
         slopes = np.diff(unscaled) / np.diff(turns)
         step = int(np.argmax(slopes))

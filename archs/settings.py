@@ -1,4 +1,4 @@
-"""The config half of a declaration. A setting is read from config.json, written to GGUF keys, and recovered."""
+"""The config half of a declaration. A setting is read, written as GGUF keys, and recovered from them."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -116,6 +116,24 @@ class Rule(Setting):
     def check(self, config: Config, h: Hparams) -> None:
         if fault := self.fault(h):
             (config.refusals if self.engine else config.problems).append(f"config.json: {fault}")
+
+
+@dataclass(frozen=True)
+class Formula(Setting):
+    """A value that follows from the fields, and has no key in the config."""
+
+    name: str
+    compute: Callable[[Hparams], Any]
+
+    def read(self, config: Config, h: Hparams) -> None:
+        setattr(h, self.name, ABSENT if config.problems else self.compute(h))
+
+
+@dataclass(frozen=True)
+class Without(Setting):
+    """Takes the setting of this name out of a shared list."""
+
+    name: str
 
 
 def has_tensor(suffix: str) -> Callable[[FileFacts], bool]:

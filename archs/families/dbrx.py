@@ -70,7 +70,7 @@ def dbrx(h: Hparams, m: Builder) -> None:
 
 
 def _stacked(h: Hparams, b: Block, name: str) -> View:
-    """[experts, width, hidden], as published or from the linear layers that MLX and fine-tuners divide it into."""
+    """[experts, width, hidden], as published or from the linear layers that MLX divides it into."""
     if not b.has(f"0.{name}.weight"):
         names = (f"mlp.{name}", f"mlp.{name}.weight")
         return b.take(names, h.experts * h.expert_ffn, h.hidden).reshape(h.experts, h.expert_ffn, h.hidden)

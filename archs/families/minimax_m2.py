@@ -5,7 +5,7 @@ from ggufsmith.archs.config import Hparams
 from ggufsmith.archs.declaration import architecture
 from ggufsmith.archs.parts.dense import attention, embeddings_and_head, norms
 from ggufsmith.archs.parts.experts import NUMBERED, SIGMOID, routed_experts, router, sparse_block
-from ggufsmith.archs.parts.fields import decoder, mixture, no_window
+from ggufsmith.archs.parts.fields import decoder, mixture
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Require
 
@@ -27,7 +27,6 @@ from ggufsmith.archs.settings import Require
     *mixture("num_local_experts", experts=256, used=8),
     Rope(base=5e6, partial=1.0, width_keys=("rotary_dim",), width_key=True),
     Require("scoring_func", "sigmoid", why="MiniMax-M2 routes by sigmoid in transformers, whatever is asked"),
-    *no_window(),
     model_type="minimax_m2",
 )
 def minimax_m2(h: Hparams, m: Builder) -> None:

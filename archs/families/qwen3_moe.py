@@ -7,12 +7,12 @@ from ggufsmith.archs.parts.dense import attention, embeddings_and_head, norms
 from ggufsmith.archs.parts.experts import routed_experts, router
 from ggufsmith.archs.parts.fields import (
     ALL_LAYERS_SPARSE,
-    ALWAYS_NORMALISED,
     NO_ATTENTION_BIAS,
-    NO_SWITCHED_WINDOW,
+    always_normalised,
     decoder,
     mixture,
 )
+from ggufsmith.archs.parts.windows import NoWindow
 from ggufsmith.archs.rope import Rope
 
 
@@ -22,10 +22,10 @@ from ggufsmith.archs.rope import Rope
     *decoder(vocab=151936, hidden=2048, ffn=6144, layers=24, heads=32, kv_heads=4, context=32768, eps=1e-6),
     *mixture("num_experts", experts=128, used=8, width=768),
     Rope(),
-    ALWAYS_NORMALISED,
+    always_normalised(default=False),
     NO_ATTENTION_BIAS,
     *ALL_LAYERS_SPARSE,
-    *NO_SWITCHED_WINDOW,
+    NoWindow(default=4096, switched=True),
     model_type="qwen3_moe",
 )
 def qwen3_moe(h: Hparams, m: Builder) -> None:

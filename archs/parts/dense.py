@@ -42,7 +42,7 @@ def embeddings_and_head(
         m.stored_tie = (head, m.ledger.stored_name(embedding))
 
 
-def norms(h: Hparams, b: Block, adjust: Adjust = unchanged, **sources: str) -> None:
+def norms(h: Hparams, b: Block, adjust: Adjust = unchanged, /, **sources: str) -> None:
     """A block's norms as `gguf_name="module"`. By default, those before attention and feed-forward."""
     sources = sources or {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
     for name, module in sources.items():
@@ -91,11 +91,15 @@ def attention(
     output_bias: bool = False,
     qk_norm: Literal["head", "all heads"] | None = None,
     adjust_norm: Adjust = unchanged,
+    gated: bool = False,
 ) -> None:
-    """`self_attn` with separate projections. `pairs` is for engine graphs that rotate adjacent pairs."""
+    """`self_attn` with separate projections.
+
+    `pairs` is for engine graphs that rotate adjacent pairs. With `gated`, a gate follows each query head.
+    """
     b = b.within("self_attn")
     queries, keys = cuts.heads(h.heads, h.head_dim), cuts.kv_heads(h.kv_heads, h.head_dim)
-    for letter, heads in ("q", queries), ("k", keys):
+    for letter, heads in ("q", cuts.heads(h.heads, 2 * h.head_dim) if gated else queries), ("k", keys):
 
         def reorder(view: View, count: int = heads.count) -> View:
             return adjacent_pairs(view, count) if pairs else view

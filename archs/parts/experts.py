@@ -39,9 +39,7 @@ def fused_experts(h: Hparams, b: Block, gate_up_name: str, down_name: str) -> No
     put_experts(h, b, gate, up, b.take(down_name, h.experts, h.hidden, h.expert_ffn), gate_up)
 
 
-def routed_experts(
-    h: Hparams, b: Block, names: tuple[str, str, str] = PROJECTIONS, *, published_fused: bool = False
-) -> None:
+def routed_experts(h: Hparams, b: Block, names: tuple[str, str, str] = PROJECTIONS) -> None:
     """The experts under a block's MoE module: fused by transformers 5, stacked by MLX, or a tensor each.
 
     `names` are those of an expert's gate, up and down, where each has its own tensors.
@@ -49,7 +47,7 @@ def routed_experts(
     shapes = ((h.expert_ffn, h.hidden), (h.expert_ffn, h.hidden), (h.hidden, h.expert_ffn))
     for suffix in "", ".weight":
         fused = (f"experts.gate_up_proj{suffix}", f"experts.down_proj{suffix}")
-        if any(b.has(name, published=published_fused) for name in fused):
+        if any(map(b.has, fused)):
             return fused_experts(h, b, *fused)
     if any(b.has(f"switch_mlp.{name}.weight") for name in PROJECTIONS):
         gate, up, down = (

@@ -57,6 +57,7 @@ CAUSAL = (
     Require("use_bidirectional_attention", False, None, why="llama.cpp runs it with causal attention"),
     Require("per_layer_config", None, {}, why="llama.cpp gives all of its layers the same settings"),
 )
+TANH_GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh")
 SILU = Require("hidden_act", "silu", "swish", why="llama.cpp always uses SiLU in this architecture")
 ATTENTION_BIAS = Field("bias", "attention_bias", kinds.flag, False, from_file=has_tensor("attn_q.bias"))
 NO_ATTENTION_BIAS = Require("attention_bias", False, None, why="llama.cpp has no place for these biases here")
@@ -141,50 +142,15 @@ def mixture(
     )
 
 
-def _window_fault(h: Hparams) -> str | None:
-    if not h.window or h.window >= h.context or not getattr(h, "use_window", True):
-        return None
-    layer_types = getattr(h, "layer_types", None)
-    if layer_types is not None and "sliding_attention" not in layer_types:
-        return None
-    if layer_types is None and getattr(h, "first_window_layer", 0) >= h.layers:
-        return None
-    return (
-        f"sliding_window is {h.window}, but llama.cpp attends to the whole text in this architecture. "
-        f"Set max_position_embeddings to {h.window} and keep to that context, in which the two agree"
-    )
-
-
-def no_window(default: int | None = None) -> tuple[Setting, ...]:
-    """Refuses a sliding window that is shorter than the context, for an engine graph that has none."""
-    return (
-        Field(
-            "window",
-            "sliding_window",
-            kinds.integer(0, kinds.U32_MAX),
-            default,
-            null=None,
-            from_file=lambda file: None,
-        ),
-        Rule("no window", _window_fault, engine=True),
-    )
-
-
-LAYER_TYPES = Field("layer_types", "layer_types", kinds.list_of(kinds.text), None)
-# Qwen's window is off unless it is switched on.
-NO_SWITCHED_WINDOW = (*no_window(4096), Field("use_window", "use_sliding_window", kinds.flag, False))
-NO_LATE_WINDOW = (
-    *NO_SWITCHED_WINDOW,
-    LAYER_TYPES,
-    Field("first_window_layer", "max_window_layers", kinds.size_or_zero, 28),
-)
 ALL_LAYERS_SPARSE = (
     Require("mlp_only_layers", [], None, why="llama.cpp has no dense layers in this architecture"),
     Require("decoder_sparse_step", 1, why="llama.cpp has no dense layers in this architecture"),
 )
-ALWAYS_NORMALISED = Require(
-    "norm_topk_prob", True, default=False, why="llama.cpp always renormalises the chosen experts' weights"
-)
 NEVER_NORMALISED = Require(
     "norm_topk_prob", False, None, why="llama.cpp never renormalises the chosen experts' weights here"
 )
+
+
+def always_normalised(*, default: bool) -> Require:
+    why = "llama.cpp always renormalises the chosen experts' weights"
+    return Require("norm_topk_prob", True, default=default, why=why)

@@ -52,6 +52,42 @@ def dbrx(s):
     }
 
 
+def shared_qwen_moe(s, **more):
+    return qwen_moe(s, shared_expert_intermediate_size=s.shared, **more)
+
+
+def deepseek_moe(s, **more):
+    routing = {"n_routed_experts": EXPERTS, "num_experts_per_tok": USED, "routed_scaling_factor": 1.7}
+    sizes = {"moe_intermediate_size": s.expert, "n_shared_experts": 2, "first_k_dense_replace": 1}
+    return decoder(s, **{**routing, **sizes, "n_group": 3, "topk_group": 2, **more})
+
+
+def latent(s, **more):
+    ranks = {"q_lora_rank": s.shared, "kv_lora_rank": s.hidden * 2 if s == WIDE else 96}
+    heads = {"qk_nope_head_dim": s.head, "qk_rope_head_dim": 16, "v_head_dim": 2 * s.head}
+    # transformers fixes the epsilon of the latent norms.
+    return deepseek_moe(s, **ranks, **heads, num_key_value_heads=HEADS, rms_norm_eps=1e-6, **more)
+
+
+def hybrid(s):
+    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 8, "linear_conv_kernel_dim": 3}
+    sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "head_dim": s.head}
+    return {**linear, **sizes, "full_attention_interval": 2, "partial_rotary_factor": 0.5}
+
+
+def gemma(s, **more):
+    return decoder(s, head_dim=s.head, query_pre_attn_scalar=s.head, sliding_window=24, **more)
+
+
+def gpt2(s):
+    sizes = {"n_embd": s.hidden, "n_inner": s.ffn, "n_head": HEADS, "n_layer": LAYERS, "n_positions": CONTEXT}
+    return {**sizes, "vocab_size": VOCAB, "layer_norm_epsilon": 3e-5}
+
+
+def yarn(**more):
+    return {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": CONTEXT // 4, **more}
+
+
 GRANITE = {
     "attention_multiplier": 0.15,
     "embedding_multiplier": 1.5,
@@ -66,5 +102,44 @@ CONFIGS = {
     "minimax_m2": lambda s: wide_experts(s, head_dim=s.head, rotary_dim=s.head // 2),
     "granitemoe": lambda s: wide_experts(s, **GRANITE),
     "llama": lambda s: decoder(s, head_dim=s.head),
+    "deepseek_v3": lambda s: latent(s, rope_scaling=yarn(mscale=0.8, mscale_all_dim=0.8)),
+    "deepseek_v2": lambda s: latent(s, rope_scaling=yarn(mscale=0.707, mscale_all_dim=0.707)),
+    "glm_moe_dsa": lambda s: latent(s, index_n_heads=4, index_head_dim=64, index_topk=256),
+    "glm4_moe": lambda s: deepseek_moe(s, head_dim=s.head, attention_bias=True, use_qk_norm=True),
+    "qwen3": lambda s: decoder(s, head_dim=s.head),
+    "qwen2": decoder,
+    "mixtral": lambda s: wide_experts(s, head_dim=s.head),
+    "mistral": lambda s: decoder(s, head_dim=s.head),
+    "qwen2_moe": shared_qwen_moe,
+    "olmoe": lambda s: wide_experts(s, num_key_value_heads=HEADS),
+    "gpt_oss": lambda s: wide_experts(
+        s, head_dim=s.head, sliding_window=24, rope_scaling=yarn(truncate=True)
+    ),
+    "qwen3_next": lambda s: shared_qwen_moe(s, **hybrid(s)),
+    "qwen3_5_text": lambda s: decoder(s, **hybrid(s)),
+    "qwen3_5_moe_text": lambda s: shared_qwen_moe(s, **hybrid(s)),
+    "ernie4_5_moe": lambda s: decoder(
+        s, head_dim=s.head, moe_intermediate_size=s.expert, moe_num_experts=EXPERTS, moe_k=USED
+    ),
+    "hunyuan_v1_moe": lambda s: decoder(
+        s,
+        head_dim=s.head,
+        intermediate_size=s.expert,
+        num_experts=EXPERTS,
+        moe_topk=[USED] * LAYERS,
+        rope_scaling={"type": "dynamic", "alpha": 3.0, "factor": 1.0},
+    ),
+    "gemma2": lambda s: gemma(s, attn_logit_softcapping=4.0, final_logit_softcapping=2.0),
+    "gemma3_text": lambda s: gemma(
+        s,
+        sliding_window_pattern=2,
+        rope_local_base_freq=700.0,
+        rope_scaling={"rope_type": "linear", "factor": 2.0},
+    ),
+    "phi3": lambda s: decoder(s, partial_rotary_factor=0.75),
     "granite": lambda s: decoder(s, **GRANITE),
+    "olmo2": decoder,
+    "glm4": lambda s: decoder(s, head_dim=s.head),
+    "smollm3": lambda s: decoder(s, num_hidden_layers=5),
+    "gpt2": gpt2,
 }

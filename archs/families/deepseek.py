@@ -1,0 +1,81 @@
+"""DeepSeek-V3, with Kimi-K2, and DeepSeek-V2."""
+
+from ggufsmith.archs import kinds
+from ggufsmith.archs.builder import Builder
+from ggufsmith.archs.config import ABSENT, Hparams, shown
+from ggufsmith.archs.declaration import architecture
+from ggufsmith.archs.parts.dense import embeddings_and_head, norms
+from ggufsmith.archs.parts.experts import SOFTMAX
+from ggufsmith.archs.parts.fields import decoder
+from ggufsmith.archs.parts.latent import latent_attention, latent_fields, latent_keys
+from ggufsmith.archs.parts.prediction import APPENDED_MTP, blocks_with_mtp
+from ggufsmith.archs.parts.shared_experts import deepseek_feed_forward, deepseek_mixture, routing_keys
+from ggufsmith.archs.settings import Field, Require, Rule, Without
+
+
+def _taken_for_lite(h: Hparams) -> str | None:
+    if h.q_rank and (h.layers in (26, 27) or (h.layers, h.vocab) == (48, 128256)):
+        return f"q_lora_rank is set, but llama.cpp takes a model of {h.layers} layers for one without it"
+    return None
+
+
+def _grouped_by_maximum(h: Hparams) -> str | None:
+    if h.method == "greedy" or (h.method == "group_limited_greedy" and h.groups_used == h.groups):
+        return None
+    return (
+        f"topk_method is {shown(h.method)}, but llama.cpp ranks a group by its two best experts, not by its best. "
+        "Set it to 'greedy' to convert a model that routes without groups"
+    )
+
+
+_DEPTH = Rule("not lite", _taken_for_lite, engine=True)
+
+
+@architecture(
+    "deepseek2",
+    ("DeepseekV3ForCausalLM", "KimiK25ForConditionalGeneration", "KimiVLForConditionalGeneration"),
+    *decoder(vocab=129280, hidden=7168, ffn=18432, layers=61, heads=128, context=4096, eps=1e-6),
+    *latent_fields(q_rank=1536, nope=128, value=128),
+    *deepseek_mixture(experts=256, used=8, width=2048, shared=1, dense=3, scale=2.5, groups=(8, 4)),
+    *APPENDED_MTP,
+    Field("interleaved", "rope_interleave", kinds.flag, True),
+    _DEPTH,
+    model_type=("deepseek_v3", "kimi_k2"),
+    fuses_gate_up=True,
+)
+def deepseek_v3(h: Hparams, m: Builder) -> None:
+    latent_keys(h, m)
+    routing_keys(h, m)
+    embeddings_and_head(h, m)
+    for b in blocks_with_mtp(h, m, engine_loads=False):
+        norms(h, b)
+        latent_attention(h, b, interleaved=h.interleaved)
+        deepseek_feed_forward(h, b)
+
+
+@architecture(
+    "deepseek2",
+    "DeepseekV2ForCausalLM",
+    *decoder(vocab=102400, hidden=4096, ffn=11008, layers=32, heads=32, context=2048, eps=1e-6),
+    *latent_fields(q_rank=1536, nope=128, value=128),
+    *deepseek_mixture(experts=64, used=ABSENT, width=1407, shared=2, dense=0, scale=1.0),
+    Require("scoring_func", "softmax", why="DeepSeek-V2 routes by softmax in transformers"),
+    Without("topk_method"),
+    Without("normalised"),
+    Field("method", "topk_method", kinds.text, "greedy"),
+    Require(
+        "norm_topk_prob", False, None, why="transformers and DeepSeek's own code disagree on what that does"
+    ),
+    Rule("no groups", _grouped_by_maximum, engine=True),
+    _DEPTH,
+    model_type="deepseek_v2",
+    fuses_gate_up=True,
+)
+def deepseek_v2(h: Hparams, m: Builder) -> None:
+    latent_keys(h, m)
+    routing_keys(h, m, SOFTMAX)
+    embeddings_and_head(h, m)
+    for b in m.blocks("model.layers", h.layers):
+        norms(h, b)
+        latent_attention(h, b)
+        deepseek_feed_forward(h, b, selection_bias=False)

@@ -1,0 +1,117 @@
+"""Gemma 2, and the text model of Gemma 3."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from ggufsmith.archs import kinds
+from ggufsmith.archs.builder import Block, Builder
+from ggufsmith.archs.config import Hparams
+from ggufsmith.archs.declaration import architecture
+from ggufsmith.archs.parts.arithmetic import plus_one, times
+from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
+from ggufsmith.archs.parts.fields import NO_ATTENTION_BIAS, TANH_GELU, decoder
+from ggufsmith.archs.parts.windows import sliding_layers
+from ggufsmith.archs.rope import Rope
+from ggufsmith.archs.rope_scaling import Linear
+from ggufsmith.archs.settings import Field, Formula, Require, Rule, Setting, Without
+
+_SIZES: dict[str, Any] = {
+    "hidden": 2304,
+    "ffn": 9216,
+    "layers": 26,
+    "heads": 8,
+    "kv_heads": 4,
+    "head_dim": 256,
+    "eps": 1e-6,
+    "tied": True,
+}
+_FINAL_CAP = "final_logit_softcapping"
+
+
+def _settings(largest_depth: int) -> tuple[Setting, ...]:
+    """llama.cpp has no key for the queries' scale. It takes a model of `largest_depth` layers for the 27B."""
+
+    def assumed(layers: int, hidden: int, heads: int, head_dim: int) -> int:
+        return max(1, hidden // heads) if layers == largest_depth else head_dim
+
+    file_keys = ("block_count", "embedding_length", "attention.head_count", "attention.key_length")
+    return (
+        Field(
+            "query_divisor",
+            "query_pre_attn_scalar",
+            kinds.real,
+            256.0,
+            from_file=lambda f: assumed(*map(f.key, file_keys)),
+        ),
+        Formula(
+            "query_gain",
+            lambda h: (assumed(h.layers, h.hidden, h.heads, h.head_dim) / h.query_divisor) ** 0.5,
+        ),
+        Without("hidden_act"),
+        Require("hidden_activation", *TANH_GELU, None, why="llama.cpp always uses GELU's tanh form in Gemma"),
+        NO_ATTENTION_BIAS,
+    )
+
+
+def _blocks(h: Hparams, m: Builder, qk_norm: Literal["head"] | None = None) -> Iterator[Block]:
+    embeddings_and_head(h, m, adjust_norm=plus_one)
+    for b in m.blocks("model.layers", h.layers):
+        norms(h, b, plus_one, attn_norm="input_layernorm", post_attention_norm="post_attention_layernorm")
+        norms(
+            h, b, plus_one, ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm"
+        )
+        attention(h, b, qk_norm=qk_norm, adjust_norm=plus_one)
+        feed_forward(h, b)
+        yield b
+
+
+def _uncapped(h: Hparams) -> str | None:
+    if h.attention_cap is None or h.final_cap is None:
+        return "attn_logit_softcapping or final_logit_softcapping is null, but llama.cpp always caps both in Gemma 2"
+    return None
+
+
+@architecture(
+    "gemma2",
+    "Gemma2ForCausalLM",
+    *decoder(**_SIZES, vocab=256000, context=8192),
+    *_settings(46),
+    *sliding_layers(window=4096, period=2),
+    Rope(),
+    Field(
+        "attention_cap", "attn_logit_softcapping", kinds.real, 50.0, gguf="attn_logit_softcapping", null=None
+    ),
+    Field("final_cap", _FINAL_CAP, kinds.real, 30.0, gguf=_FINAL_CAP, null=None),
+    Rule("capped", _uncapped, engine=True),
+    Require("tie_word_embeddings", True, why="llama.cpp always uses Gemma 2's embedding as its head"),
+    model_type="gemma2",
+)
+def gemma2(h: Hparams, m: Builder) -> None:
+    for b in _blocks(h, m):
+        b["attn_q"] = times(b["attn_q"], h.query_gain)
+
+
+@architecture(
+    "gemma3",
+    ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration", "Gemma3TextModel"),
+    *decoder(**_SIZES, vocab=262208, context=131072),
+    *_settings(62),
+    *sliding_layers(window=4096, period=6, spellings=("sliding_window_pattern",)),
+    Rope(base=1e6, scalings=(Linear,)),
+    Field(
+        "local_base",
+        ("rope_local_base_freq", "rope_parameters.sliding_attention.rope_theta"),
+        kinds.real,
+        1e4,
+        gguf="rope.freq_base_swa",
+    ),
+    Field("final_cap", _FINAL_CAP, kinds.real, None, gguf=_FINAL_CAP),
+    Require(
+        "rope_parameters.sliding_attention.rope_type", "default", why="llama.cpp never scales local layers"
+    ),
+    Require("attn_logit_softcapping", None, why="llama.cpp does not cap attention logits in Gemma 3"),
+    model_type=("gemma3_text", "gemma3"),
+)
+def gemma3(h: Hparams, m: Builder) -> None:
+    for b in _blocks(h, m, "head"):
+        b["attn_q_norm"] = times(b["attn_q_norm"], h.query_gain)

@@ -1,0 +1,40 @@
+"""Qwen2-MoE and Qwen1.5-MoE."""
+
+from ggufsmith.archs import kinds
+from ggufsmith.archs.builder import Builder
+from ggufsmith.archs.config import Hparams
+from ggufsmith.archs.declaration import architecture
+from ggufsmith.archs.parts.dense import attention, embeddings_and_head, norms
+from ggufsmith.archs.parts.fields import (
+    ALL_LAYERS_SPARSE,
+    HEADS_FILL_HIDDEN,
+    NEVER_NORMALISED,
+    decoder,
+    mixture,
+)
+from ggufsmith.archs.parts.shared_experts import qwen_feed_forward, shared_width
+from ggufsmith.archs.parts.windows import NoWindow
+from ggufsmith.archs.rope import Rope
+from ggufsmith.archs.settings import Field, has_tensor
+
+
+@architecture(
+    "qwen2moe",
+    "Qwen2MoeForCausalLM",
+    *decoder(vocab=151936, hidden=2048, ffn=5632, layers=24, heads=16, kv_heads=16, context=32768, eps=1e-6),
+    *mixture("num_experts", experts=60, used=4, width=1408),
+    shared_width(5632),
+    Field("bias", "qkv_bias", kinds.flag, True, from_file=has_tensor("attn_q.bias")),
+    Rope(),
+    NoWindow(default=4096, switched=True, by_layer_types=True),
+    NEVER_NORMALISED,
+    HEADS_FILL_HIDDEN,
+    *ALL_LAYERS_SPARSE,
+    model_type="qwen2_moe",
+)
+def qwen2_moe(h: Hparams, m: Builder) -> None:
+    embeddings_and_head(h, m, engine_ties=False)
+    for b in m.blocks("model.layers", h.layers):
+        norms(h, b)
+        attention(h, b, bias=h.bias)
+        qwen_feed_forward(h, b)

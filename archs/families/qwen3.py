@@ -1,0 +1,36 @@
+"""Qwen3, dense."""
+
+from ggufsmith.archs.builder import Builder
+from ggufsmith.archs.config import Hparams
+from ggufsmith.archs.declaration import architecture
+from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
+from ggufsmith.archs.parts.fields import NO_ATTENTION_BIAS, decoder
+from ggufsmith.archs.parts.windows import NoWindow
+from ggufsmith.archs.rope import Rope
+
+
+@architecture(
+    "qwen3",
+    "Qwen3ForCausalLM",
+    *decoder(
+        vocab=151936,
+        hidden=4096,
+        ffn=22016,
+        layers=32,
+        heads=32,
+        kv_heads=32,
+        head_dim=128,
+        context=32768,
+        eps=1e-6,
+    ),
+    Rope(),
+    NoWindow(default=4096, switched=True, first_layer=28, by_layer_types=True),
+    NO_ATTENTION_BIAS,
+    model_type="qwen3",
+)
+def qwen3(h: Hparams, m: Builder) -> None:
+    embeddings_and_head(h, m)
+    for b in m.blocks("model.layers", h.layers):
+        norms(h, b)
+        attention(h, b, qk_norm="head")
+        feed_forward(h, b)

@@ -1,0 +1,137 @@
+"""The text models of Qwen3.5, dense and MoE."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ggufsmith.archs import kinds
+from ggufsmith.archs.builder import Block, Builder
+from ggufsmith.archs.config import Config, Hparams
+from ggufsmith.archs.declaration import architecture
+from ggufsmith.archs.facts import FileFacts
+from ggufsmith.archs.parts.arithmetic import plus_one
+from ggufsmith.archs.parts.delta_net import (
+    HYBRID_FIELDS,
+    hybrid_attention,
+    hybrid_keys,
+    recurrence,
+    values_last,
+)
+from ggufsmith.archs.parts.dense import embeddings_and_head, feed_forward
+from ggufsmith.archs.parts.fields import decoder, mixture
+from ggufsmith.archs.parts.prediction import UNWANTED_MTP, add_to_block_count, count_layers, mtp_count
+from ggufsmith.archs.parts.shared_experts import qwen_feed_forward, shared_width
+from ggufsmith.archs.rope import Rope
+from ggufsmith.archs.view import View
+
+_SECTIONS = "rope.dimension_sections"
+
+
+class _MultimodalRope(Rope):
+    """Frequencies are dealt in turn to an image's three axes. For text, all three are the position."""
+
+    def read(self, config: Config, h: Hparams) -> None:
+        super().read(config, h)
+        h.sections = self.section(config).value(
+            "mrope_section", kinds.list_of(kinds.size_or_zero), (11, 11, 10)
+        )
+
+    def keys(self, h: Hparams) -> dict[str, Any]:
+        sections, pairs = (*h.sections, 0, 0, 0)[:3], h.rotary // 2
+        dealt = sum(sections)
+        if not 0 < dealt <= h.head_dim or any(
+            n % dealt // 3 >= sections[n % dealt % 3] for n in range(pairs)
+        ):
+            # llama.cpp would abort, or leave unrotated the frequencies that no axis is dealt.
+            sections = tuple(len(range(axis, pairs, 3)) for axis in range(3))
+        return super().keys(h) | {_SECTIONS: np.array([*sections, 0], np.int32)}
+
+    def recover(self, file: FileFacts, config: dict[str, Any]) -> None:
+        super().recover(file, config)
+        section = config.pop("rope_scaling", {"rope_type": "default"})
+        section |= {key: config.pop(key) for key in ("rope_theta", "partial_rotary_factor")}
+        config["rope_parameters"] = section | {
+            "mrope_section": file.key(_SECTIONS)[:3],
+            "mrope_interleaved": True,
+        }
+
+
+_SIZES: dict[str, Any] = {"vocab": 248320, "heads": 16, "head_dim": 256, "context": 32768, "eps": 1e-6}
+_SETTINGS = (
+    *HYBRID_FIELDS,
+    _MultimodalRope(partial=0.25, width_key=True),
+    mtp_count("mtp_num_hidden_layers", default=0),
+)
+
+
+@architecture(
+    "qwen35",
+    ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration", "Qwen3_5TextModel"),
+    *decoder(**_SIZES, hidden=4096, ffn=12288, layers=32, kv_heads=4),
+    *_SETTINGS,
+    model_type=("qwen3_5_text", "qwen3_5"),
+)
+def qwen3_5(h: Hparams, m: Builder) -> None:
+    for b in _blocks_with_attention(h, m):
+        feed_forward(h, b)
+
+
+@architecture(
+    "qwen35moe",
+    ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"),
+    *decoder(**_SIZES, hidden=2048, ffn=None, layers=40, kv_heads=2),
+    *mixture("num_experts", experts=256, used=8, width=512),
+    shared_width(512),
+    *_SETTINGS,
+    model_type=("qwen3_5_moe_text", "qwen3_5_moe"),
+    fuses_gate_up=True,
+)
+def qwen3_5_moe(h: Hparams, m: Builder) -> None:
+    for b in _blocks_with_attention(h, m):
+        qwen_feed_forward(h, b)
+
+
+def _blocks_with_attention(h: Hparams, m: Builder) -> Iterator[Block]:
+    count = count_layers(h, m, lambda layer: m.ledger.has_layer(f"mtp.layers.{layer}."))
+    # The tensors that join an MTP layer to the model are stored once, and llama.cpp wants them in each.
+    kept = count == 1 and m.mtp
+    add_to_block_count(h, m, int(kept))
+    hybrid_keys(h, m)
+    embeddings_and_head(h, m, adjust_norm=plus_one)
+    for b in (*m.blocks("model.layers", h.layers), *m.blocks("mtp.layers", int(kept), shift=h.layers)):
+        hybrid_attention(h, b, _linear_attention)
+        yield b
+        if b.index == h.layers:
+            b["nextn.eh_proj"] = m.take("mtp.fc.weight", h.hidden, 2 * h.hidden)
+            joints = {
+                "enorm": "pre_fc_norm_embedding",
+                "hnorm": "pre_fc_norm_hidden",
+                "shared_head_norm": "norm",
+            }
+            for name, module in joints.items():
+                b[f"nextn.{name}"] = plus_one(m.take(f"mtp.{module}.weight", h.hidden))
+    if not kept:
+        m.drop(
+            r"mtp\.",
+            "llama.cpp loads only one multi-token-prediction layer" if m.mtp else UNWANTED_MTP,
+            note=True,
+        )
+
+
+def _linear_attention(h: Hparams, b: Block) -> None:
+    def tiled(view: View, axis: int) -> View:
+        """transformers keeps a key head's value heads together, and llama.cpp cycles through the key heads."""
+        if h.value_heads == h.key_heads:
+            return view
+        before, after = view.shape[:axis], view.shape[axis + 1 :]
+        heads = view.reshape(*before, h.key_heads, h.value_heads // h.key_heads, -1, *after)
+        axes = (*range(axis), axis + 1, axis, *range(axis + 2, len(heads.shape)))
+        return heads.permute(*axes).reshape(*view.shape)
+
+    qkv = b.take("in_proj_qkv.weight", (2 * h.key_heads + h.value_heads) * h.state, h.hidden)
+    b["attn_qkv"] = values_last(h, qkv, tiled)
+    b["attn_gate"] = tiled(b.take("in_proj_z.weight", h.value_heads * h.state, h.hidden), 0)
+    b["ssm_beta"] = tiled(b.take("in_proj_b.weight", h.value_heads, h.hidden), 0)
+    b["ssm_alpha"] = tiled(b.take("in_proj_a.weight", h.value_heads, h.hidden), 0)
+    recurrence(h, b, tiled)

@@ -1,0 +1,57 @@
+"""Qwen3-Next."""
+
+from ggufsmith.archs.builder import Block, Builder
+from ggufsmith.archs.config import Hparams
+from ggufsmith.archs.declaration import architecture
+from ggufsmith.archs.parts.arithmetic import plus_one
+from ggufsmith.archs.parts.delta_net import HYBRID_FIELDS, hybrid_attention, hybrid_keys, recurrence
+from ggufsmith.archs.parts.dense import embeddings_and_head
+from ggufsmith.archs.parts.fields import ALL_LAYERS_SPARSE, always_normalised, decoder, mixture
+from ggufsmith.archs.parts.prediction import UNUSED_MTP
+from ggufsmith.archs.parts.shared_experts import qwen_feed_forward, shared_width
+from ggufsmith.archs.rope import Rope
+from ggufsmith.archs.view import concat
+
+
+@architecture(
+    "qwen3next",
+    "Qwen3NextForCausalLM",
+    *decoder(
+        vocab=151936,
+        hidden=2048,
+        ffn=5632,
+        layers=48,
+        heads=16,
+        kv_heads=2,
+        head_dim=256,
+        context=32768,
+        eps=1e-6,
+    ),
+    *mixture("num_experts", experts=512, used=10, width=512),
+    shared_width(512),
+    *HYBRID_FIELDS,
+    Rope(partial=0.25, width_key=True),
+    always_normalised(default=True),
+    *ALL_LAYERS_SPARSE,
+    model_type="qwen3_next",
+    fuses_gate_up=True,
+)
+def qwen3_next(h: Hparams, m: Builder) -> None:
+    hybrid_keys(h, m)
+    embeddings_and_head(h, m, adjust_norm=plus_one)
+    for b in m.blocks("model.layers", h.layers):
+        hybrid_attention(h, b, _linear_attention)
+        qwen_feed_forward(h, b)
+    m.drop(r"(model\.)?mtp\.", UNUSED_MTP, note=True)
+
+
+def _linear_attention(h: Hparams, b: Block) -> None:
+    """The input projection holds query, key, values and gates for one key head after another."""
+    values = h.value_heads // h.key_heads * h.state
+    by_head = b.take("in_proj_qkvz.weight", 2 * h.key_heads * (h.state + values), h.hidden)
+    parts = by_head.reshape(h.key_heads, -1, h.hidden).split(1, h.state, h.state, values, values)
+    *qkv, gates = (part.reshape(-1, h.hidden) for part in parts)
+    b["attn_qkv"] = concat(qkv, 0)
+    b["attn_gate"] = gates
+    b["ssm_ba"] = b.take("in_proj_ba.weight", 2 * h.value_heads, h.hidden)
+    recurrence(h, b)

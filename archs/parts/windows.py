@@ -1,0 +1,112 @@
+"""Layers that do not attend to the whole text: sliding windows and linear attention."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ggufsmith.archs import kinds
+from ggufsmith.archs.config import Config, Hparams
+from ggufsmith.archs.facts import FileFacts
+from ggufsmith.archs.settings import Field, Setting
+
+_FULL = "full_attention"
+# Below this, a context cut down to the window would be of no use.
+_LEAST_USEFUL_CONTEXT = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoWindow(Setting):
+    """For an engine graph without a sliding window, which is right only while the text fits in the window.
+
+    `default` is transformers' window. With `switched`, it counts only under `use_sliding_window`.
+    `first_layer` is the default of `max_window_layers`, where layers below that have no window.
+    """
+
+    name: str = "window"
+    default: int | None = None
+    switched: bool = False
+    first_layer: int | None = None
+    by_layer_types: bool = False
+
+    def read(self, config: Config, h: Hparams) -> None:
+        window = config.value(("sliding_window",), kinds.integer(0, kinds.U32_MAX), self.default)
+        h.window = None if config.get("sliding_window") is None else window
+        if self.switched and not config.value(("use_sliding_window",), kinds.flag, False):
+            h.window = None
+        types = (
+            config.value(("layer_types",), kinds.list_of(kinds.text), None) if self.by_layer_types else None
+        )
+        first = 0
+        if self.first_layer is not None:
+            first = config.value(("max_window_layers",), kinds.size_or_zero, self.first_layer)
+        if not config.problems and (set(types) == {_FULL} if types else first >= h.layers):
+            h.window = None
+
+    def check(self, config: Config, h: Hparams) -> None:
+        if not h.window or h.window >= h.context:
+            return
+        why = "llama.cpp has no sliding window in this architecture"
+        if h.window < _LEAST_USEFUL_CONTEXT:
+            config.refuse("sliding_window", h.window, why)
+        else:
+            config.notes.append(
+                f"the file's context length is {h.window}, not {h.context}: {why}, "
+                "so it computes another model on texts longer than the window"
+            )
+            h.context = h.window
+
+    def recover(self, file: FileFacts, config: dict[str, Any]) -> None:
+        if self.default and not self.switched:
+            config["sliding_window"] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Period(Setting):
+    """Gives `h.period`: each layer at a multiple of it has full attention, and the others are of kind `other`.
+
+    llama.cpp knows no other pattern. `gguf` is written if the period is not the `default`, or `always`.
+    """
+
+    name: str = "period"
+    other: str
+    default: int
+    gguf: str
+    spellings: tuple[str, ...] = ()
+    always: bool = False
+
+    def layer_types(self, period: int, layers: int) -> list[str]:
+        return [self.other if (layer + 1) % period else _FULL for layer in range(layers)]
+
+    def read(self, config: Config, h: Hparams) -> None:
+        h.period = config.value(self.spellings, kinds.size, self.default) if self.spellings else self.default
+        types = config.value(("layer_types",), kinds.list_of(kinds.text), None)
+        if config.problems or types is None:
+            return
+        if len(types) != h.layers:
+            config.malformed("layer_types", types, f"a list of {h.layers}, one for each layer")
+            return
+        h.period = types.index(_FULL) + 1 if _FULL in types else max(h.period, h.layers + 1)
+        if list(types) != self.layer_types(h.period, h.layers):
+            why = f"llama.cpp knows only {self.other} with {_FULL} in every nth layer"
+            config.refuse("layer_types", types, why)
+
+    def keys(self, h: Hparams) -> dict[str, Any]:
+        return {self.gguf: h.period} if self.always or h.period != self.default else {}
+
+    def recover(self, file: FileFacts, config: dict[str, Any]) -> None:
+        layers = min(config["num_hidden_layers"], kinds.MAX_LAYERS)
+        period = file.key(self.gguf, self.default)
+        config["layer_types"] = self.layer_types(period, layers)
+        config.update(dict.fromkeys(self.spellings, period))
+
+
+def sliding_layers(*, window: int, period: int, spellings: tuple[str, ...] = ()) -> tuple[Setting, ...]:
+    """Gives `h.window` and `h.period`, for an engine graph that has a sliding window."""
+    return (
+        Field("window", "sliding_window", kinds.length, window, gguf="attention.sliding_window"),
+        Period(
+            other="sliding_attention",
+            default=period,
+            gguf="attention.sliding_window_pattern",
+            spellings=spellings,
+        ),
+    )

@@ -1,0 +1,126 @@
+"""Every architecture in the registry, against transformers and the real llama.cpp."""
+
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import ggufsmith
+from ggufsmith.archs import inverse, registry
+from ggufsmith.archs.config import Config, Hparams
+from ggufsmith.archs.declaration import declare
+from ggufsmith.archs.errors import Refused
+from support import llama, matching, tiny
+
+KNOWN = {known.model_types[0]: known for known in registry.built_in()}
+every_family = pytest.mark.parametrize("family", KNOWN)
+
+
+@every_family
+def test_matches_transformers_in_every_layout_and_restores(family, tmp_path):
+    reference, published = tiny.model(family), tiny.checkpoint(family)
+    path = matching.to_f32(published, tmp_path)
+    ids, logits = llama.logits(path)
+    expected = tiny.reference_logits(reference, ids)
+    assert len(ids) > 80
+    assert llama.logit_errors(logits, expected).max() < matching.tolerance(family)
+
+    fused = matching.to_f32(tiny.checkpoint(family, layout="fused"), tmp_path, "fused.gguf")
+    live = matching.to_f32(reference, tmp_path, "live.gguf", tokenizer=tiny.tokenizer())
+    for other in fused, live:
+        matching.assert_same_tensors(path, other)
+        np.testing.assert_array_equal(llama.logits(other)[1], logits)
+
+    restored = tmp_path / "restored"
+    ggufsmith.restore(path, restored)
+    loaded = tiny.load(restored)
+    assert type(loaded) is type(reference)
+    torch.testing.assert_close(loaded.state_dict(), reference.state_dict(), rtol=0, atol=2e-7)
+    assert llama.logit_errors(tiny.reference_logits(loaded, ids), expected).max() < 1e-10
+
+
+@every_family
+def test_defaults_are_those_of_transformers(family):
+    def read(values):
+        config, h = Config(values), Hparams()
+        for setting in KNOWN[family].settings:
+            setting.read(config, h)
+        vars(h).pop("stated_head_dim", None)
+        # These only spell out what other keys imply.
+        for name in "rotating", "indexer_types", "mlp_types", "last_sparse":
+            vars(h).pop(name, None)
+        return h, config.problems, len(config.refusals)
+
+    given = {"num_experts_per_tok": 2} if family == "deepseek_v2" else {}
+    assert read(given) == read(AutoConfig.for_model(family, **given).to_dict())
+
+
+@every_family
+def test_declares_a_model_on_the_meta_device(family):
+    config = tiny.config(family)
+    with torch.device("meta"):
+        shapes = {
+            name: tuple(t.shape) for name, t in AutoModelForCausalLM.from_config(config).state_dict().items()
+        }
+    declared = pickle.loads(pickle.dumps(declare(KNOWN[family], config.to_dict(), shapes)))
+    assert set(inverse.invert(declared.tensors)) == set(shapes)
+    assert not inverse.unused(declared.tensors)
+    for name, cut in declared.cuts.items():
+        assert sum(s.count * s.size for s in cut.segments) == declared.tensors[name].shape[cut.axis], name
+    assert any(name.endswith(("ffn_down.weight", "ffn_down_exps.weight")) for name in declared.cuts)
+    assert sum(map(math.prod, shapes.values())) <= sum(view.size for view in declared.tensors.values())
+
+
+@pytest.mark.parametrize("family", [name for name, known in KNOWN.items() if known.fuses_gate_up])
+def test_fused_gate_and_up_run_and_restore(family, tmp_path):
+    path = matching.to_f32(tiny.checkpoint(family), tmp_path, fuse_gate_up_exps=True)
+    names = matching.tensors_of(path)
+    assert "blk.1.ffn_gate_up_exps.weight" in names
+    assert "blk.1.ffn_up_exps.weight" not in names
+    reference = tiny.model(family)
+    assert matching.worst_error(path, reference) < 1e-9
+    ggufsmith.restore(path, tmp_path / "restored")
+    torch.testing.assert_close(tiny.load(tmp_path / "restored").state_dict(), reference.state_dict())
+
+
+def test_fusing_is_refused_where_the_engine_cannot_load_it():
+    with pytest.raises(Refused, match="--fuse-gate-up-exps"):
+        declare(KNOWN["qwen3_moe"], tiny.config("qwen3_moe").to_dict(), None, fuse_gate_up=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "gate", "up"),
+    [
+        ("dbrx", ".w1", ".v1"),
+        ("qwen3_moe", "gate_proj", "up_proj"),
+        ("minimax_m2", ".w1.", ".w3."),
+        ("granitemoe", "input_linear", None),
+        ("llama", "gate_proj", "up_proj"),
+    ],
+)
+def test_the_comparison_fails_with_gate_and_up_swapped(family, gate, up, tmp_path):
+    weights = matching.weights_of(tiny.checkpoint(family))
+    for name in [name for name in weights if gate in name]:
+        if up is None:
+            weights[name] = weights[name].roll(weights[name].shape[1] // 2, 1)
+        else:
+            partner = name.replace(gate, up)
+            weights[name], weights[partner] = weights[partner], weights[name]
+    swapped = matching.altered(tiny.checkpoint(family), tmp_path / "swapped", weights=weights)
+    assert matching.worst_error(matching.to_f32(swapped, tmp_path), tiny.model(family)) > 1e-3
+
+
+def test_real_gpt2_matches(tmp_path):
+    from huggingface_hub import snapshot_download
+
+    folder = snapshot_download(
+        "openai-community/gpt2", allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"]
+    )
+    ids, logits = llama.logits(
+        matching.to_f32(folder, tmp_path), "The capital of France is Paris, and of Italy"
+    )
+    (tmp_path / "model.gguf").unlink()
+    assert llama.logit_errors(logits, tiny.reference_logits(tiny.load(folder), ids)).max() < 1e-5
