@@ -15,6 +15,8 @@ from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.progress import ProgressCallback
 from ggufsmith.source import live
 from ggufsmith.source.files import Files, MemoryFiles, WithTokenizer, decode_json_object, read_bytes
+from ggufsmith.source.lora import adapters
+from ggufsmith.source.lora.merging import merge
 from ggufsmith.source.quantized.decoding import decode_tensors
 from ggufsmith.source.repository import Folder, Repository, no_such_folder
 from ggufsmith.source.stored import Stored
@@ -22,6 +24,7 @@ from ggufsmith.source.weights import WEIGHT_SUFFIXES, find_weights, refuse_lone_
 from ggufsmith.source.wrappers import strip_wrappers
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Checkpoint:
     hub_id: str | None
     folder: Path | None
     inputs: tuple[Path, ...]
-    # Changes whenever the source does. Empty if a part of it is live, and could change unseen.
+    # Changes whenever the source does. Empty for a model in memory, which could change unseen.
     identity: str
     # The type that `auto` stands for.
     float_type: str
@@ -64,17 +67,22 @@ def open_checkpoint(
         raise UsageError("revision and remote apply to a hub id, not to a model in memory")
     else:
         parts = opener.live(source, config, tokenizer, weights)
-    files = parts.files if tokenizer is None else WithTokenizer(parts.files, opener.tokenizer(tokenizer))
     float_type = _float_type(parts.tensors, parts.config)
-    tensors = decode_tensors(parts.tensors, parts.config, parts.files, notes)
-    if parts.adapted is not None or (lora is not None and weights):
-        from ggufsmith.source.lora import adapters, merging
-
-        if parts.adapted is not None:
-            tensors = merging.merge_all(tensors, adapters.from_model(parts.adapted), parts.config, notes)
-        if lora is not None:
-            adapter = adapters.from_repository(opener.repository(lora))
-            tensors = merging.merge_all(tensors, [adapter], parts.config, notes)
+    tensors = decode_tensors(parts.tensors, parts.config, parts.files)
+    found = adapters.from_model(parts.adapted) if parts.adapted is not None else []
+    files = parts.files
+    if lora is not None:
+        repository = opener.repository(lora)
+        found += [adapters.from_repository(repository)] if weights else []
+        if tokenizer is None and any(map(repository.has, _VOCABULARIES)):
+            notes.append(
+                f"using the tokenizer and chat template that were saved with the adapter {repository}"
+            )
+            files = WithTokenizer(files, repository.files)
+    for adapter in found:
+        merge(tensors, parts.config, adapter, notes)
+    if tokenizer is not None:
+        files = WithTokenizer(files, opener.tokenizer(tokenizer))
     return Checkpoint(
         config=parts.config,
         tensors=tensors,
@@ -169,9 +177,7 @@ class _Opener:
         tensors = strip_wrappers(live.live_tensors(state))
         adapted = model if weights and getattr(model, "peft_config", None) else None
         if adapted is not None:
-            from ggufsmith.source.lora.adapters import base_tensors
-
-            tensors = base_tensors(tensors)
+            tensors = adapters.base_tensors(tensors)
         origin = getattr(config, "name_or_path", None) or settings.get("_name_or_path") or ""
         name = Folder(Path(str(origin))).name if origin else str(settings.get("model_type") or "model")
         return _Parts(settings, tensors, MemoryFiles(contents), name, adapted=adapted)

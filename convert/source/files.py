@@ -84,8 +84,9 @@ class WithTokenizer(Files):
         self._tokenizer = tokenizer
 
     def names(self) -> list[str]:
-        everything = {*self._model.names(), *self._tokenizer.names()}
-        return sorted(name for name in everything if name in self._holder(name).names())
+        held = {files: set(files.names()) for files in (self._model, self._tokenizer)}
+        everything = held[self._model] | held[self._tokenizer]
+        return sorted(name for name in everything if name in held[self._holder(name)])
 
     def bytes(self, name: str) -> Bytes | None:
         return self._holder(name).bytes(name)

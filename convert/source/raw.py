@@ -1,7 +1,7 @@
 """Tensors as they lie in a file, and the simplest things made of them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from ggufsmith.scratch import Scratch
 from ggufsmith.source.elements import CARRIERS, Floats, row_count, row_length, to_floats
 from ggufsmith.source.keeping import Allowance, Kept
+from ggufsmith.source.prefetch import prefetching
 from ggufsmith.source.stored import ByteFile, Span, Stored
 
+SMALL_READS_BUDGET = 16 << 20
 _WHOLE_TENSORS = Allowance(48 << 20)
 
 
@@ -64,6 +66,22 @@ class Widened(Stored):
         return self.inner.spans(start, stop)
 
 
+class RowRange(Stored):
+    """The rows of another tensor from `first` on."""
+
+    def __init__(self, inner: Stored, first: int, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+        self.dtype = inner.dtype
+        self._inner = inner
+        self._first = first
+
+    def read(self, start: int, stop: int, scratch: Scratch) -> NDArray[Any]:
+        return self._inner.read(self._first + start, self._first + stop, scratch)
+
+    def spans(self, start: int, stop: int) -> Iterator[Span]:
+        return self._inner.spans(self._first + start, self._first + stop)
+
+
 class Whole:
     """A tensor that every tile of another needs a part of, so it is read once and kept for a while."""
 
@@ -83,6 +101,26 @@ class Whole:
         return self.stored.spans(0, row_count(self.stored.shape)) if start == 0 else iter(())
 
 
+class Transposed(Stored):
+    """A matrix that is stored the other way round."""
+
+    __slots__ = ("_whole", "dtype", "shape")
+
+    def __init__(self, matrix: Stored) -> None:
+        self.shape = matrix.shape[::-1]
+        self.dtype = matrix.dtype
+        self._whole = Whole(matrix)
+
+    def read(self, start: int, stop: int, scratch: Scratch) -> NDArray[Any]:
+        band = self._whole.array()[:, start:stop].T
+        rows = scratch.empty(band.shape, band.dtype)
+        np.copyto(rows, band)
+        return rows
+
+    def spans(self, start: int, stop: int) -> Iterator[Span]:
+        return self._whole.spans(start)
+
+
 def read_floats(tensor: Stored, start: int, stop: int, scratch: Scratch) -> Floats:
     """Rows as f32, in an array that the caller may change."""
     return to_floats(tensor.read(start, stop, scratch), tensor.dtype, scratch)
@@ -90,6 +128,13 @@ def read_floats(tensor: Stored, start: int, stop: int, scratch: Scratch) -> Floa
 
 def read_all(tensor: Stored) -> NDArray[Any]:
     return tensor.read(0, row_count(tensor.shape), Scratch())
+
+
+def read_many(tensors: Sequence[Stored]) -> Generator[NDArray[Any]]:
+    """Small tensors in turn, with few requests if they are remote."""
+    spans = (span for tensor in tensors for span in tensor.spans(0, row_count(tensor.shape)))
+    with prefetching(spans, SMALL_READS_BUDGET):
+        yield from map(read_all, tensors)
 
 
 def read_bytes_at(file: ByteFile, offset: int, length: int) -> bytes:

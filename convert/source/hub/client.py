@@ -95,7 +95,7 @@ def with_retries(
     about: str,
     *,
     tries: int | None = None,
-    sleep: Callable[[float], None] = time.sleep,
+    sleep: Callable[[float], object] = time.sleep,
 ) -> T:
     for wait in WAITS[: None if tries is None else tries - 1]:
         try:

@@ -1,0 +1,172 @@
+"""Lays an adapter over a checkpoint's tensors, with the result that PEFT's own merge has."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ggufsmith.errors import SourceError
+from ggufsmith.scratch import Scratch
+from ggufsmith.source.elements import row_count
+from ggufsmith.source.lora.adapters import Adapter
+from ggufsmith.source.lora.places import EMBEDDINGS, HEAD, Place, place_of
+from ggufsmith.source.lora.targets import Changes, changes_of, live_sides
+from ggufsmith.source.lora.updates import MergedTensor, Patch, Update
+from ggufsmith.source.raw import RowRange, read_floats
+from ggufsmith.source.stored import Stored
+
+_ROWS_COMPARED_AT_ONCE = 256
+
+
+def merge(tensors: dict[str, Stored], config: dict[str, Any], adapter: Adapter, notes: list[str]) -> None:
+    """Changes `tensors`, and `config` too if the adapter resizes the vocabulary or unties the head."""
+    base = _Base(tensors)
+    settings = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    changes = changes_of(adapter, base.sides, config.get("model_type"))
+    embedding = next(filter(None, (base.names.get(Place(name)) for name in EMBEDDINGS)), None)
+    head = base.names.get(Place(HEAD))
+    touches_vocabulary = any(_is_vocabulary(name) for name in (*changes.updates, *changes.replacements))
+    if embedding and touches_vocabulary:
+        may_be_tied = settings.get("tie_word_embeddings", True)
+        if head is None or (may_be_tied and _same_values(tensors[embedding], tensors[head])):
+            tied = _merge_tied(base, embedding, head or HEAD, changes, adapter, notes)
+            config["tie_word_embeddings"] = settings["tie_word_embeddings"] = tied
+    for name, tensor in changes.replacements.items():
+        base.replace(name, tensor)
+    for name, update in changes.updates.items():
+        base.add(name, update)
+    base.apply(adapter)
+    if embedding and touches_vocabulary:
+        settings["vocab_size"] = row_count(tensors[embedding].shape)
+
+
+class _Base:
+    """The checkpoint's tensors, found by the names that a live model gives them."""
+
+    def __init__(self, tensors: dict[str, Stored]) -> None:
+        self.tensors = tensors
+        self.names = {place_of(name): name for name in tensors}
+        self.sides = {
+            place.name: live_sides(name, place, tensors[name].shape)
+            for place, name in self.names.items()
+            if len(tensors[name].shape) > 1
+        }
+        self._parts: defaultdict[str, list[Place]] = defaultdict(list)
+        for place in self.names:
+            self._parts[place.name].append(place)
+        self._patches: defaultdict[str, list[Patch]] = defaultdict(list)
+        self._problems: list[str] = []
+
+    def replace(self, name: str, tensor: Stored) -> None:
+        place = place_of(name)
+        own = self.names.get(place)
+        if own is not None and self._may_replace(name, self.tensors[own].shape, tensor.shape):
+            self.tensors[own] = tensor
+        elif own is None and place.part is None and (shares := self._shares(place, tensor.shape)):
+            for part, rows, shift in shares:
+                self.tensors[part] = RowRange(tensor, shift + rows.start, self.tensors[part].shape)
+        else:
+            self._does_not_fit(name, tensor.shape)
+
+    def add(self, name: str, update: Update) -> None:
+        place = place_of(name)
+        if self.names.get(place, "").endswith(".mxfp4"):
+            update = replace(update, transposed=not update.transposed)
+        shares = self._shares(place, update.shape)
+        if not shares:
+            self._does_not_fit(name, update.shape[update.matrices == 1 :])
+        for own, rows, shift in shares:
+            self._patches[own].append(Patch(update, rows, shift))
+
+    def apply(self, adapter: Adapter) -> None:
+        if self._problems:
+            wanted = adapter.settings.get("base_model_name_or_path")
+            advice = (
+                f"it was trained on {wanted!s:.200}" if wanted else "use the model that it was trained on"
+            )
+            raise SourceError(
+                f"the adapter {adapter.where} does not fit this model; {advice}", *self._problems
+            )
+        for name, patches in self._patches.items():
+            self.tensors[name] = MergedTensor(self.tensors[name], patches)
+        self._patches.clear()
+
+    def _shares(self, place: Place, shape: tuple[int, ...]) -> list[tuple[str, range, int]]:
+        """Our tensors that hold the rows at `place`, each with those rows and their shift. [] if unfit."""
+        wanted = place.rows(shape)
+        owners = [place] if place in self.names else self._parts.get(place.name, [])
+        shares = []
+        for owner in owners:
+            own_shape = self.tensors[self.names[owner]].shape
+            held = owner.rows(own_shape)
+            same_place = owner == place
+            if own_shape[-1:] != shape[-1:] or (
+                same_place and (own_shape[-2:], held) != (shape[-2:], wanted)
+            ):
+                return []
+            first, last = max(wanted.start, held.start), min(wanted.stop, held.stop)
+            if first < last:
+                rows = range(first - held.start, last - held.start)
+                shares.append((self.names[owner], rows, held.start - wanted.start))
+        covers_all_owners = place.part is not None or len(shares) == len(owners)
+        return shares if covers_all_owners and sum(len(rows) for _, rows, _ in shares) == len(wanted) else []
+
+    @staticmethod
+    def _may_replace(name: str, old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+        return old == new or (_is_vocabulary(name) and old[1:] == new[1:])
+
+    def _does_not_fit(self, name: str, shape: tuple[int, ...]) -> None:
+        owners = self._parts.get(place_of(name).name)
+        if not owners:
+            self._problems.append(f"the adapter changes {name}, which the model does not have")
+            return
+        own = self.names[owners[0]]
+        self._problems.append(
+            f"the adapter takes {name} for {list(shape)}, and {own} is {list(self.tensors[own].shape)}"
+        )
+
+
+def _is_vocabulary(name: str) -> bool:
+    return place_of(name).name in (*EMBEDDINGS, HEAD)
+
+
+def _merge_tied(
+    base: _Base, embedding: str, head: str, changes: Changes, adapter: Adapter, notes: list[str]
+) -> bool:
+    """Takes the changes to a tied embedding and head out of `changes`. Returns whether they stay tied."""
+    saved = tuple(f"{module}.weight" for module in adapter.names_in("modules_to_save"))
+    copies: dict[str, Stored] = {}
+    for name in list(filter(_is_vocabulary, changes.replacements)):
+        tensor = changes.replacements.pop(name)
+        if name.endswith(saved):
+            copies[head if place_of(name).name == HEAD else embedding] = tensor
+        else:
+            base.replace(embedding, tensor)
+    updated = list(filter(_is_vocabulary, changes.updates))
+    for name in updated:
+        base.add(embedding, changes.updates.pop(name))
+    base.apply(adapter)
+    shared = base.tensors[embedding]
+    if updated and not copies:
+        notes.append(
+            f"the adapter changes {' and '.join(updated)} of a model whose embedding and head are tied. As in "
+            "PEFT's merge both get every change, so the result differs from the model with the adapter unmerged"
+        )
+    if adapter.settings.get("ensure_weight_tying") and embedding in copies:
+        copies[head] = copies[embedding]
+    base.tensors[embedding], base.tensors[head] = copies.get(embedding, shared), copies.get(head, shared)
+    tied = base.tensors[embedding] is base.tensors[head]
+    if tied:
+        del base.tensors[head]
+    return tied
+
+
+def _same_values(first: Stored, second: Stored) -> bool:
+    rows, step = row_count(first.shape), _ROWS_COMPARED_AT_ONCE
+    return first.shape == second.shape and all(
+        np.array_equal(
+            *(read_floats(tensor, row, min(row + step, rows), Scratch()) for tensor in (first, second))
+        )
+        for row in range(0, rows, step)
+    )

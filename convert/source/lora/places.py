@@ -1,0 +1,44 @@
+"""One spelling for tensor names, since an adapter uses a live model's and its base the published ones."""
+
+import re
+from typing import NamedTuple
+
+from ggufsmith.source.elements import row_count
+
+EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
+HEAD = "lm_head.weight"
+
+_OUTER = re.compile(r"(?:model\.|transformer\.|language_model\.)*")
+_RESPELLED = (
+    (".block_sparse_moe.", ".mlp."),
+    (".mlp.input_linear.weight", ".mlp.experts.gate_up_proj"),
+    (".mlp.output_linear.weight", ".mlp.experts.down_proj"),
+    (".mlp.router.layer.", ".mlp.router."),
+    (".mlp.gate.wg.", ".mlp.gate."),
+    (".mlp.moe_statics.", ".mlp.gate.moe_statics."),
+)
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
+
+
+class Place(NamedTuple):
+    """A tensor of the live model, or the `part`-th of the equal runs of rows that make it up."""
+
+    name: str
+    part: int | None = None
+
+    def rows(self, shape: tuple[int, ...]) -> range:
+        """Which of the live tensor's rows a tensor of this shape holds."""
+        count, before = row_count(shape), self.part or 0
+        return range(before * count, (before + 1) * count)
+
+
+def place_of(name: str) -> Place:
+    name = _OUTER.sub("", name, count=1).removesuffix(".mxfp4")
+    for published, in_memory in _RESPELLED:
+        name = name.replace(published, in_memory)
+    if not (match := _ONE_EXPERT.fullmatch(name)):
+        return Place(name)
+    experts, expert, matrix = match[1], int(match[2]), match[3]
+    if matrix in ("down_proj", "w2"):
+        return Place(f"{experts}.down_proj", expert)
+    return Place(f"{experts}.gate_up_proj", 2 * expert + (matrix in ("up_proj", "w3")))
