@@ -12,11 +12,14 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "api": ("convert", "plan"),
     "arrays": ("dequantize", "quantize"),
+    "check.evaluate": ("evaluate",),
+    "check.evaluate_results": ("Evaluation", "Measurement", "Score"),
     "check.inspection": ("GroupSummary", "Inspection", "TensorSummary", "inspect"),
     "check.restoring": ("RestoreResult", "restore"),
     "check.results": ("Check", "TensorCheck", "Verification"),
     "check.verification": ("verify",),
     "editing": ("EditResult", "MetadataChange", "edit"),
+    "engine": ("Engine", "ExpertWeights", "load_engine"),
     "errors": (
         "GgufsmithError",
         "NetworkError",
@@ -29,6 +32,7 @@ _EXPORTS = {
     "plans": ("Plan", "PlannedFile", "PlannedTensor", "Result"),
     "progress": ("Progress",),
     "requantizing": ("quantize_file",),
+    "sharding": ("Rank",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

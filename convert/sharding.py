@@ -27,7 +27,7 @@ _LARGEST_SUGGESTION = 256
 
 @dataclass(frozen=True)
 class Rank:
-    """One of `tp * ep` ranks. It has share `tp_rank` of each cut tensor, and hand `ep_rank` of the experts."""
+    """One of `tp * ep` ranks, with share `tp_rank` of each cut tensor and `ep_rank` of the experts."""
 
     tp: int = 1
     ep: int = 1

@@ -19,6 +19,7 @@
 #endif
 
 #define BLOCK 32
+#define ROW_MULTIPLE 4
 #define SUM_LANES 8
 #define Q8_0_BYTES 34
 #define Q4_0_BYTES 18
@@ -30,8 +31,8 @@
 typedef enum { WEIGHTS_F16, WEIGHTS_Q8_0, WEIGHTS_Q4_0, WEIGHTS_Q8ALIGN } weight_type;
 typedef enum { SOURCE_F32, SOURCE_F16, SOURCE_BF16 } source_type;
 
-/* Consecutive rows of one expert. Only q8align has `scales`. Unless the type is f16, the rows and the
-   columns both divide by 32. */
+/* Consecutive rows of one expert. Only q8align has `scales`. Unless the type is f16, the columns divide
+   by BLOCK and the rows by ROW_MULTIPLE. */
 typedef struct {
     weight_type type;
     const uint8_t *data;

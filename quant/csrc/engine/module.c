@@ -1,5 +1,7 @@
 /* ggufsmith.quant._engine. The Python side explains faults to the user; this only keeps every access in bounds. */
 #include <Python.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "layer.h"
 #include "route.h"
@@ -72,7 +74,7 @@ static bool hold_stack(held *buffers, PyObject *tuple, expert_stack *stack, size
     if (!PyArg_ParseTuple(tuple, "inOO", &type, &cols, &bytes, &scales)) return false;
     const Py_buffer *data = hold_plane(buffers, bytes, 1);
     if (!data || !require(type >= WEIGHTS_F16 && type <= WEIGHTS_Q8ALIGN && cols > 0 && cols < 1 << 24 &&
-                              (type == WEIGHTS_F16 || (cols % BLOCK == 0 && data->shape[1] % BLOCK == 0)) &&
+                              (type == WEIGHTS_F16 || (cols % BLOCK == 0 && data->shape[1] % ROW_MULTIPLE == 0)) &&
                               (size_t)data->shape[2] == row_bytes(type, (size_t)cols),
                           "the type does not fit the shape"))
         return false;
