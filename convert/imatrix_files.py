@@ -77,9 +77,7 @@ def _open_gguf(path: Path) -> ImatrixFile:
         info.name.rpartition(".")[0] for info in header.tensors if info.name.endswith((_SUMS, _COUNTS))
     )
     if not names:
-        raise SourceError(
-            f"{path} is a GGUF, but no importance matrix; make one with `ggufsmith calibrate` or llama-imatrix"
-        )
+        raise SourceError(f"{path} is a GGUF, but no importance matrix; make one with `ggufsmith calibrate`")
     if broken := [name for name in names if name + _SUMS not in runs or name + _COUNTS not in runs]:
         raise SourceError(f"{path} is damaged: {broken[0]} lacks its F32 sums or counts; make it again")
 

@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from ggufsmith import planner
@@ -170,7 +169,7 @@ def _split_like(file: GgufFile, model: Model, options: Options) -> tuple[Model, 
     if options.split_max_tensors or options.size_of("split_max_size"):
         raise UsageError("--keep-split goes with neither --split-max-tensors nor --split-max-size")
     firsts = [header.tensors[0].name for header in file.headers[1:] if header.tensors]
-    starts = frozenset(q8align.usual_name(name) or name for name in firsts)
+    starts = frozenset(q8align.joined_name(name) or name for name in firsts)
     return replace(model, split_starts=starts), replace(
         options, no_tensor_first_split=not file.headers[0].tensors
     )

@@ -1,0 +1,70 @@
+"""`ggufsmith evaluate FILE... SOURCE --text TEXT`"""
+
+import argparse
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+from ggufsmith.cli import console
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", metavar="FILE", nargs="+", help="a GGUF file, or any part of a split one")
+    add("source", metavar="SOURCE", help="the checkpoint's folder, or its id on the hub")
+    add("--text", required=True, help="plain text, or JSON Lines of texts or chats")
+    add("--tokens", type=int, metavar="N", help="how much of the text to run (default: up to 8192)")
+    add("--context", type=int, default=512, metavar="N", help="tokens in a chunk (default: 512)")
+    add("--table", type=Path, metavar="FILE", help="save the table, in Markdown for a model card")
+    add("--plot", type=Path, metavar="FILE", help="save size against divergence, as .png, .svg or .pdf")
+    add("--json", action="store_true", help="print JSON instead of the table")
+    add("--lora", metavar="DIR", help="the PEFT adapter that was merged into the files")
+    add("--remote", action="store_true", help="stream the source from the hub")
+    add("--revision", metavar="REV", help="the hub's branch, tag or commit")
+    add("--device", default="cpu", help="where the layers run: cpu or cuda")
+    add("--threads", type=int, metavar="N", help="default: every core that this process may use")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ggufsmith.check.evaluate import evaluate
+    from ggufsmith.check.evaluate_results import require_plotting
+    from ggufsmith.output import atomic
+
+    # The run may take an hour, and must not be lost to a mistake that shows now.
+    outputs = [atomic.landing_place(path) for path in (args.table, args.plot) if path]
+    atomic.refuse_inputs(outputs, map(Path, (*args.files, args.text)))
+    if args.plot:
+        require_plotting(args.plot)
+    names = ("text", "tokens", "context", "lora", "remote", "revision", "device", "threads")
+    with console.progress_bar() as progress:
+        result = evaluate(
+            args.files, args.source, **{name: vars(args)[name] for name in names}, progress=progress
+        )
+
+    for note in result.notes:
+        console.warn(note)
+    if args.json:
+        console.say_json({"ok": result.ok, **_plain(dataclasses.asdict(result))})
+    else:
+        console.say(result.markdown().rstrip())
+    if args.table:
+        with atomic.replacing(args.table) as temporary:
+            temporary.write_text(result.markdown(), encoding="utf-8")
+    if args.plot:
+        result.plot(args.plot)
+    for score in result.scores:
+        if score.problem:
+            console.fail(f"{score.path}: {score.problem}. Do not use this file.")
+    return 0 if result.ok else 1
+
+
+def _plain(value: Any) -> Any:
+    """Measurements keep their fields' names, and NaN, which JSON lacks, becomes null."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
