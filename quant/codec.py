@@ -122,7 +122,17 @@ def compare(
 
 
 def on_q4_0_grid(rows: NDArray[Any]) -> bool:
-    return False
+    """Whether most blocks of these rows are 4-bit integers times a scale, so that `keep_grid` would pay."""
+    rows = _as_rows(rows)
+    if rows.shape[1] % 32:
+        return False
+    try:
+        blocks = pack(rows, "q4_0", keep_grid=True)
+    except (NonFiniteError, RangeError):
+        return False
+    error, energy, _ = compare(blocks, "q4_0", rows)
+    # Rounding to bf16 moves a weight by up to 2 ** -8 of itself. Ordinary weights are 250 times further off.
+    return bool(2 * np.count_nonzero(error < energy * 2**-15) > np.count_nonzero(energy))
 
 
 def float_type(a: NDArray[Any]) -> str:

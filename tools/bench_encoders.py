@@ -3,9 +3,9 @@
     python tools/bench_encoders.py LIBGGML_BASE MODEL-bf16.gguf [--imatrix MODEL.imatrix.gguf]
 
 Rows are taken from every matrix whose rows divide by 256. Speeds are in millions of weights a second of
-processor time, the two encoders taking turns. "error" is our squared error over ggml's, weighted when there is
-an importance matrix: first over all the rows, then for the tensor where we do worst. "gain" is the projection
-of the decoded weights on the true ones, so below 1 they have shrunk.
+processor time, the two encoders taking turns. "error" is our squared error over ggml's, weighted when there
+is an importance matrix: first over all the rows, then for the tensor where we do worst. "gain" is the
+projection of the decoded weights on the true ones, so below 1 they have shrunk.
 """
 
 import argparse
@@ -101,7 +101,8 @@ def measure(ggml: Ggml, type: str, taken: list[Sample]) -> str:
             worst = max(worst, (errors[1] / errors[0], sample.tensor))
     millions = sum(sample.rows.size for sample in taken) / 1e6
     return (
-        f"{type:8}{millions / ours.seconds:7.0f}{millions / theirs.seconds:7.1f}{theirs.seconds / ours.seconds:7.1f}"
+        f"{type:8}{millions / ours.seconds:7.0f}{millions / theirs.seconds:7.1f}"
+        f"{theirs.seconds / ours.seconds:7.1f}"
         f"{ours.product / ours.energy:8.4f}{theirs.product / theirs.energy:8.4f}"
         f"{ours.error / theirs.error:8.3f}{worst[0]:7.3f} {worst[1]}"
     )

@@ -45,22 +45,12 @@ INLINE void get_plane(const uint8_t *restrict bytes, uint8_t *restrict codes, in
     }
 }
 
-/* The fifth bits of q5_0 and q5_1: code i's is bit i of four bytes. Multiplying gathers or spreads eight. */
+/* The fifth bits of q5_0 and q5_1: code i's is bit i of four bytes. Multiplying gathers eight. */
 INLINE void put_fifth_bits(uint8_t *bytes, const uint8_t *codes) {
     for (int i = 0; i < 4; i++) {
         uint64_t eight;
         memcpy(&eight, codes + 8 * i, 8);
         bytes[i] = (uint8_t)((((eight >> 4) & 0x0101010101010101u) * 0x0102040810204080u) >> 56);
-    }
-}
-
-INLINE void get_fifth_bits(const uint8_t *bytes, uint8_t *codes) {
-    for (int i = 0; i < 4; i++) {
-        const uint64_t own_bit = (bytes[i] * (uint64_t)0x0101010101010101u) & 0x8040201008040201u;
-        uint64_t eight;
-        memcpy(&eight, codes + 8 * i, 8);
-        eight |= ((own_bit + 0x7f7f7f7f7f7f7f7fu) & 0x8080808080808080u) >> 3;
-        memcpy(codes + 8 * i, &eight, 8);
     }
 }
 
@@ -182,13 +172,9 @@ INLINE void put_iq4_xs(uint8_t *block, const SuperScales *s, const uint8_t *code
     }
 }
 
-INLINE void get_iq4_xs(const uint8_t *block, SuperScales *s, uint8_t *codes) {
-    s->d = load_u16(block);
-    for (int i = 0; i < 8; i++) {
-        const int high = (block[2 + i / 4] >> (i % 4 * 2)) & 3, low = (block[4 + i / 2] >> (i % 2 * 4)) & 15;
-        s->scales[i] = (int8_t)((high << 4 | low) - 32);
-        get_plane(block + 8 + 16 * i, codes + 32 * i, 16, 2, 0);
-    }
+INLINE int iq4_xs_scale(const uint8_t *block, int i) {
+    const int high = (block[2 + i / 4] >> (i % 4 * 2)) & 3, low = (block[4 + i / 2] >> (i % 2 * 4)) & 15;
+    return (high << 4 | low) - 32;
 }
 
 /* mxfp4's scale is 2 ** (exponent - 127), and is halved here because MXFP4_LEVELS are doubled. */

@@ -17,19 +17,20 @@
 
 #define LANES 8
 
+/* A KERNEL is compiled once. An INLINE is compiled again for each caller's constants. */
 #if defined(_MSC_VER) && !defined(__clang__)
-#define KERNEL static inline
+#define KERNEL static __declspec(noinline)
 #define INLINE static __forceinline
 #elif defined(SIMD_AVX2)
-#define KERNEL static inline __attribute__((target("avx2,fma,f16c")))
-#define INLINE KERNEL __attribute__((always_inline))
+#define KERNEL static __attribute__((noinline, unused, target("avx2,fma,f16c")))
+#define INLINE static inline __attribute__((always_inline, target("avx2,fma,f16c")))
 #elif defined(SIMD_NEON)
-#define KERNEL static inline
-#define INLINE KERNEL __attribute__((always_inline))
+#define KERNEL static __attribute__((noinline, unused))
+#define INLINE static inline __attribute__((always_inline))
 #else
 /* Forced inlining of loops over lanes multiplies the compile time, for a path that few machines take. */
-#define KERNEL static inline
-#define INLINE KERNEL
+#define KERNEL static __attribute__((noinline, unused))
+#define INLINE static inline
 #endif
 
 #if defined(SIMD_AVX2)

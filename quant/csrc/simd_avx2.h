@@ -94,7 +94,3 @@ INLINE void vi_store_i8x4(void *to, vi a, vi b, vi c, vi d) {
     const vi bytes = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
     _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
-
-INLINE void bytes_lookup(const int8_t table[16], int8_t bytes[16]) {
-    _mm_storeu_si128((void *)bytes, _mm_shuffle_epi8(load_16_bytes(table), load_16_bytes(bytes)));
-}

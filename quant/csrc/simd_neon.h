@@ -143,10 +143,6 @@ INLINE void vi_store_i8x4(void *to, vi a, vi b, vi c, vi d) {
     vi_store_u8x2((char *)to + 2 * LANES, c, d);
 }
 
-INLINE void bytes_lookup(const int8_t table[16], int8_t bytes[16]) {
-    vst1q_s8(bytes, vqtbl1q_s8(vld1q_s8(table), vreinterpretq_u8_s8(vld1q_s8(bytes))));
-}
-
 #undef UNARY
 #undef BINARY
 #undef UNSIGNED_BINARY

@@ -106,9 +106,4 @@ INLINE void vi_store_i8x4(void *to, vi a, vi b, vi c, vi d) {
     vi_store_u8x2((char *)to + 2 * LANES, c, d);
 }
 
-/* Replaces each of 16 bytes, from 0 to 15, by its entry. */
-INLINE void bytes_lookup(const int8_t table[16], int8_t bytes[16]) {
-    for (int i = 0; i < 16; i++) bytes[i] = table[bytes[i]];
-}
-
 #undef EACH_LANE

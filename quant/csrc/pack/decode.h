@@ -8,15 +8,26 @@ INLINE float load_half(const void *from) {
     return vf_first(vf_load_f16(halves));
 }
 
+INLINE void store_weights(vi levels, float scale, float offset, char *to) {
+    vf_store(to, vf_add(vf_scale(vf_of_int(levels), scale), vf_set(offset)));
+}
+
 INLINE void expand(const void *codes, int count, int lowest, float scale, float offset, char *to) {
     for (int i = 0; i < count; i += LANES) {
-        const vi levels = vi_add(vi_load_i8((const int8_t *)codes + i), vi_set(lowest));
-        vf_store(to + 4 * i, vf_add(vf_scale(vf_of_int(levels), scale), vf_set(offset)));
+        store_weights(vi_add(vi_load_i8((const int8_t *)codes + i), vi_set(lowest)), scale, offset, to + 4 * i);
     }
 }
 
-INLINE void look_up_levels(const int8_t table[16], uint8_t *codes, int count) {
-    for (int i = 0; i < count; i += 16) bytes_lookup(table, (int8_t *)codes + i);
+/* Codes i to i + 7 of the 32 in a 4-bit plane of 16 bytes. */
+INLINE vi load_nibbles(const uint8_t *plane, int i) {
+    return vi_and(vi_shift_right(vi_load_i8((const int8_t *)plane + i % 16), i / 16 * 4), vi_set(15));
+}
+
+/* 16 in each lane whose bit of the byte is set. */
+INLINE vi spread_fifth_bits(uint8_t byte) {
+    static const int32_t own_bits[LANES] = {1, 2, 4, 8, 16, 32, 64, 128};
+    const vi own_bit = vf_bits(vf_load(own_bits));
+    return vi_and(vi_equal(vi_and(vi_set(byte), own_bit), own_bit), vi_set(16));
 }
 
 INLINE void decode_floats(int type, const uint8_t *from, ptrdiff_t count, char *to) {
@@ -40,11 +51,12 @@ KERNEL void decode_q8_0(const uint8_t *from, ptrdiff_t count, char *to) {
 INLINE void decode_small(const uint8_t *from, ptrdiff_t count, char *to, int bits, int has_offset) {
     const int fifth_bits = has_offset ? 4 : 2, plane = fifth_bits + (bits == 5 ? 4 : 0);
     for (; count > 0; count--, from += plane + 16, to += 4 * 32) {
-        uint8_t codes[32];
-        get_plane(from + plane, codes, 16, 2, 0);
-        if (bits == 5) get_fifth_bits(from + fifth_bits, codes);
-        if (has_offset) expand(codes, 32, 0, load_half(from), load_half(from + 2), to);
-        else expand(codes, 32, -(1 << (bits - 1)), load_half(from), NO_OFFSET, to);
+        const float scale = load_half(from), offset = has_offset ? load_half(from + 2) : NO_OFFSET;
+        for (int i = 0; i < 32; i += LANES) {
+            vi codes = load_nibbles(from + plane, i);
+            if (bits == 5) codes = vi_or(codes, spread_fifth_bits(from[fifth_bits + i / LANES]));
+            store_weights(vi_sub(codes, vi_set(has_offset ? 0 : 1 << (bits - 1))), scale, offset, to + 4 * i);
+        }
     }
 }
 
@@ -54,10 +66,7 @@ KERNEL void decode_q5_0(const uint8_t *from, ptrdiff_t count, char *to) { decode
 KERNEL void decode_q5_1(const uint8_t *from, ptrdiff_t count, char *to) { decode_small(from, count, to, 5, 1); }
 
 INLINE void decode_tabled(const uint8_t *plane, const int8_t table[16], float scale, char *to) {
-    uint8_t codes[32];
-    get_plane(plane, codes, 16, 2, 0);
-    look_up_levels(table, codes, 32);
-    expand(codes, 32, 0, scale, NO_OFFSET, to);
+    for (int i = 0; i < 32; i += LANES) store_weights(vi_lookup(table, load_nibbles(plane, i)), scale, NO_OFFSET, to + 4 * i);
 }
 
 KERNEL void decode_iq4_nl(const uint8_t *from, ptrdiff_t count, char *to) {
@@ -97,10 +106,7 @@ SUPER_DECODER(q6_k, 210, 16, -32, 0)
 
 KERNEL void decode_iq4_xs(const uint8_t *from, ptrdiff_t count, char *to) {
     for (; count > 0; count--, from += 136, to += 4 * GROUP) {
-        SuperScales s;
-        uint8_t codes[GROUP];
-        get_iq4_xs(from, &s, codes);
-        look_up_levels(IQ4_LEVELS, codes, GROUP);
-        expand_super(&s, codes, 32, 0, 0, to);
+        const float d = load_half(from);
+        for (int i = 0; i < 8; i++) decode_tabled(from + 8 + 16 * i, IQ4_LEVELS, d * (float)iq4_xs_scale(from, i), to + 4 * 32 * i);
     }
 }

@@ -15,7 +15,7 @@ typedef struct {
     /* The range of a sub-block's integer scale and min, in the types that have them. */
     int lowest_scale, highest_scale;
     /* How much of least squares' shrinkage of the weights to undo, from 0 to 1. */
-    float unshrink;
+    float plain_unshrink, weighted_unshrink;
 } Search;
 
 /* Weighted sums over the values alone. */
@@ -102,7 +102,8 @@ KERNEL Fit fit_range(const SubBlocks *s, const Search *search, const Totals *tot
 
 /* Least squares leaves decoded weights smaller than the true ones by the share of their energy that is error,
  * and that bias compounds from layer to layer. Returns the factor that undoes the search's share of it. */
-INLINE vf unshrinking(const Search *search, vf energy, vf explained) {
+INLINE vf unshrinking(const Search *search, const SubBlocks *s, vf energy, vf explained) {
     const vf excess = vf_keep(vf_less(vf_zero(), explained), vf_div(vf_sub(energy, explained), explained));
-    return vf_fma(vf_clamp(excess, 0.0f, 0.25f), vf_set(search->unshrink), vf_set(1.0f));
+    const float share = s->weighted ? search->weighted_unshrink : search->plain_unshrink;
+    return vf_fma(vf_clamp(excess, 0.0f, 0.25f), vf_set(share), vf_set(1.0f));
 }

@@ -11,6 +11,7 @@
 #include "fitting.h"
 #include "searches.h"
 #include "smallblocks.h"
+#include "grid.h"
 #include "superblocks.h"
 #include "matrices.h"
 #include "comparing.h"
@@ -43,7 +44,7 @@ static int block_size(int type, int *weights, int *bytes) {
 
 KERNEL int pack_matrix(const Matrix *from, const Blocks *to, const float *importance, int keep_grid) {
     Codec codec = CODECS[to->type];
-    (void)keep_grid;
+    if (keep_grid && to->type == TYPE_Q4_0) codec.encode = encode_q4_0_keeping_grid;
     const int weighs = codec.weights > 1 && to->type != TYPE_Q8_0;
     return pack_with(&codec, *from, to, weighs ? importance : NULL);
 }

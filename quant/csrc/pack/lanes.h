@@ -40,6 +40,7 @@ typedef struct {
 
 INLINE vf safe_divide(vf a, vf b) { return vf_keep(vf_less(vf_set(NEGLIGIBLE), vf_abs(b)), vf_div(a, b)); }
 INLINE vf safe_inverse(vf a) { return safe_divide(vf_set(1.0f), a); }
+INLINE vf within_f16(vf a) { return vf_clamp(a, -F16_LARGEST, F16_LARGEST); }
 INLINE vf extreme_of(vf low, vf high) { return vf_select(vf_less(high, vf_negate(low)), low, high); }
 
 INLINE Fit select_fit(vi mask, Fit yes, Fit no) {

@@ -9,36 +9,15 @@ INLINE vf finite_inverse(vf d) {
 /* Adding the float just under a half, then truncating, is exactly roundf. */
 INLINE vi round_away_from_zero(vf a) { return vf_truncate(vf_add(a, vf_with_sign_of(vf_set(0x1.fffffep-2f), a))); }
 
-INLINE int round_q8_0(int type, const Run *run) {
-    const char *from = run->from;
-    uint8_t *to = run->to;
-    vi largest = vi_set(0), largest_scale = vi_set(0);
-    for (ptrdiff_t left = run->groups; left > 0; left--, from += GROUP * float_size(type)) {
-        vi tops[LANES];
-        for (int block = 0; block < LANES; block++) {
-            vi parts[4];
-            for (int i = 0; i < 4; i++) parts[i] = vf_magnitude_bits(load_floats(type, from, 32 * block + 8 * i));
-            tops[block] = vi_max(vi_max(parts[0], parts[1]), vi_max(parts[2], parts[3]));
-        }
-        const vi top = vi_max_of_each(tops);
-        const vf d = vf_div(vf_of_bits(top), vf_set(127.0f));
-        largest = vi_max(largest, top);
-        largest_scale = vi_max(largest_scale, vf_magnitude_bits(d));
-
-        uint16_t halves[LANES];
-        float inverses[LANES];
-        vf_store_f16(halves, d);
-        vf_store(inverses, finite_inverse(d));
-        for (int block = 0; block < LANES; block++, to += 34) {
-            vi levels[4];
-            for (int i = 0; i < 4; i++) {
-                levels[i] = round_away_from_zero(vf_scale(load_floats(type, from, 32 * block + 8 * i), inverses[block]));
-            }
-            store_u16(to, halves[block]);
-            vi_store_i8x4(to + 2, levels[0], levels[1], levels[2], levels[3]);
-        }
+/* The largest magnitude in each of eight blocks of 32. */
+INLINE vf block_magnitudes(int type, const char *from) {
+    vi tops[LANES];
+    for (int block = 0; block < LANES; block++) {
+        vi parts[4];
+        for (int i = 0; i < 4; i++) parts[i] = vf_magnitude_bits(load_floats(type, from, 32 * block + 8 * i));
+        tops[block] = vi_max(vi_max(parts[0], parts[1]), vi_max(parts[2], parts[3]));
     }
-    return non_finite_fault(largest) | f16_range_fault(largest_scale);
+    return vf_of_bits(vi_max_of_each(tops));
 }
 
 /* Where a block holds its largest magnitude with both signs, the one that comes first sets the scale. */
@@ -78,36 +57,56 @@ INLINE vf block_extremes(int type, const char *from) {
     return ties ? settle_ties(type, from, extreme, ties) : extreme;
 }
 
-INLINE int round_q4_0(int type, const Run *run) {
+INLINE void round_q8_0(int type, const char *from, float inverse, uint8_t *to) {
+    vi levels[4];
+    for (int i = 0; i < 4; i++) levels[i] = round_away_from_zero(vf_scale(load_floats(type, from, 8 * i), inverse));
+    vi_store_i8x4(to, levels[0], levels[1], levels[2], levels[3]);
+}
+
+INLINE void round_q4_0(int type, const char *from, float inverse, float offset, uint8_t *to) {
+    vi codes[4];
+    for (int i = 0; i < 4; i++) {
+        const vf scaled = vf_scale(load_floats(type, from, 8 * i), inverse);
+        codes[i] = vi_min(vf_truncate(vf_add(scaled, vf_set(offset))), vi_set(15));
+    }
+    vi_store_u8x2(to, vi_or(codes[0], vi_shift_left(codes[2], 4)), vi_or(codes[1], vi_shift_left(codes[3], 4)));
+}
+
+/* The reference writes codes of 0 under a scale too small to invert, and of 8 under a scale of zero. */
+INLINE vf q4_0_offset(vf d, vf inverse) {
+    return vf_keep(vi_or(vf_less(vf_zero(), vf_abs(inverse)), vi_equal(vf_magnitude_bits(d), vi_set(0))), vf_set(8.5f));
+}
+
+/* Scales are found for this many blocks before any is used, so that nothing waits for a division. */
+#define STRETCH 64
+
+INLINE int round_blocks(int type, int to_type, const Run *run) {
+    const int block_size = 32 * float_size(type), bytes = to_type == TYPE_Q8_0 ? 34 : 18;
     const char *from = run->from;
     uint8_t *to = run->to;
     vi largest = vi_set(0), largest_scale = vi_set(0);
-    for (ptrdiff_t left = run->groups; left > 0; left--, from += GROUP * float_size(type)) {
-        const vf extreme = block_extremes(type, from);
-        const vf d = vf_scale(extreme, -0.125f), inverse = finite_inverse(d);
-        largest = vi_max(largest, vf_magnitude_bits(extreme));
-        largest_scale = vi_max(largest_scale, vf_magnitude_bits(d));
-        /* The reference writes codes of 0 under a scale too small to invert, and of 8 under a scale of zero. */
-        const vi regular = vi_or(vf_less(vf_zero(), vf_abs(inverse)), vi_equal(vf_magnitude_bits(d), vi_set(0)));
-
-        uint16_t halves[LANES];
-        float inverses[LANES], offsets[LANES];
-        vf_store_f16(halves, d);
-        vf_store(inverses, inverse);
-        vf_store(offsets, vf_keep(regular, vf_set(8.5f)));
-        for (int block = 0; block < LANES; block++, to += 18) {
-            vi codes[4];
-            for (int i = 0; i < 4; i++) {
-                const vf scaled = vf_scale(load_floats(type, from, 32 * block + 8 * i), inverses[block]);
-                codes[i] = vi_min(vf_truncate(vf_add(scaled, vf_set(offsets[block]))), vi_set(15));
-            }
+    for (ptrdiff_t left = run->groups * LANES; left > 0; left -= STRETCH) {
+        const int count = left < STRETCH ? (int)left : STRETCH;
+        uint16_t halves[STRETCH];
+        float inverses[STRETCH], offsets[STRETCH];
+        for (int block = 0; block < count; block += LANES) {
+            const char *group = from + block * block_size;
+            const vf top = to_type == TYPE_Q8_0 ? block_magnitudes(type, group) : block_extremes(type, group);
+            const vf d = vf_div(top, vf_set(to_type == TYPE_Q8_0 ? 127.0f : -8.0f)), inverse = finite_inverse(d);
+            largest = vi_max(largest, vf_magnitude_bits(top));
+            largest_scale = vi_max(largest_scale, vf_magnitude_bits(d));
+            vf_store_f16(halves + block, d);
+            vf_store(inverses + block, inverse);
+            if (to_type == TYPE_Q4_0) vf_store(offsets + block, q4_0_offset(d, inverse));
+        }
+        for (int block = 0; block < count; block++, from += block_size, to += bytes) {
             store_u16(to, halves[block]);
-            vi_store_u8x2(to + 2, vi_or(codes[0], vi_shift_left(codes[2], 4)),
-                          vi_or(codes[1], vi_shift_left(codes[3], 4)));
+            if (to_type == TYPE_Q8_0) round_q8_0(type, from, inverses[block], to + 2);
+            else round_q4_0(type, from, inverses[block], offsets[block], to + 2);
         }
     }
     return non_finite_fault(largest) | f16_range_fault(largest_scale);
 }
 
-KERNEL int encode_q8_0(const Run *run) { return FOR_FLOAT_TYPE(run->type, round_q8_0, run); }
-KERNEL int encode_reference_q4_0(const Run *run) { return FOR_FLOAT_TYPE(run->type, round_q4_0, run); }
+KERNEL int encode_q8_0(const Run *run) { return FOR_FLOAT_TYPE(run->type, round_blocks, TYPE_Q8_0, run); }
+KERNEL int encode_reference_q4_0(const Run *run) { return FOR_FLOAT_TYPE(run->type, round_blocks, TYPE_Q4_0, run); }

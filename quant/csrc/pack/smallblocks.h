@@ -10,18 +10,18 @@ KERNEL int search_small_blocks(const Run *run, ptrdiff_t group, const Search *se
     SubBlocks s;
     const int faults = searchable_fault(load_sub_blocks(run, group, 0, 32, &s));
     if (faults) return faults;
-    if (search->levels.kind == AFFINE) {
-        const Totals totals = totals_of(&s, 32);
-        vf mean_level;
-        *fit = from_reachable_end(fit_range(&s, search, &totals, &mean_level), search->levels.highest);
-    } else {
-        *fit = fit_scale(&s, search);
-    }
+    const Totals totals = totals_of(&s, 32);
+    vf mean_level;
+    *fit = search->levels.kind == AFFINE
+               ? from_reachable_end(fit_range(&s, search, &totals, &mean_level), search->levels.highest)
+               : fit_scale(&s, search);
     if (f16_range_fault(vi_max(vf_magnitude_bits(fit->scale), vf_magnitude_bits(fit->offset)))) return FAULT_RANGE;
     *fit = (Fit){vf_round_to_f16(fit->scale), vf_round_to_f16(fit->offset)};
     vi packed[LANES];
-    round_to_codes(&s, &search->levels, *fit, packed);
+    const Moments m = round_to_codes(&s, &search->levels, *fit, packed);
     store_codes(packed, codes);
+    const vf factor = unshrinking(search, &s, totals.xx, vf_fma(fit->scale, m.qx, vf_mul(fit->offset, totals.x)));
+    *fit = (Fit){within_f16(vf_mul(fit->scale, factor)), within_f16(vf_mul(fit->offset, factor))};
     return 0;
 }
 

@@ -25,7 +25,7 @@ INLINE vf f16_unit(vf wanted) {
 
 INLINE uint16_t first_as_f16(vf a) {
     uint16_t halves[LANES];
-    vf_store_f16(halves, vf_clamp(a, -F16_LARGEST, F16_LARGEST));
+    vf_store_f16(halves, within_f16(a));
     return halves[0];
 }
 
@@ -78,7 +78,7 @@ KERNEL void refit_units(const Part *parts, int count, const Search *search, vf *
         }
     }
     if (vf_first(aa) > NEGLIGIBLE) *d = vf_div(vf_fma(*dmin, ab, ax), aa);
-    const vf factor = unshrinking(search, xx, vf_fnma(*dmin, bx, vf_mul(*d, ax)));
+    const vf factor = unshrinking(search, &parts->lanes, xx, vf_fnma(*dmin, bx, vf_mul(*d, ax)));
     *d = vf_mul(*d, factor);
     *dmin = vf_mul(*dmin, factor);
 }
