@@ -147,8 +147,10 @@ def _acquitted(
     grid = bounds.GRIDS[type]
     error = _row_energy(decoded - source)
     peaks = np.abs(source).reshape(len(source), -1, RUN).max(axis=2)
-    limit = bounds.ORDERED_BLOCK[rounding].of(grid, _row_energy(peaks), _row_energy(source))
-    passed: NDArray[np.bool_] = error <= limit + source.shape[1] * bounds.scale_grain(grid) ** 2
+    sums = _row_energy(peaks), _row_energy(source), source.shape[1]
+    passed: NDArray[np.bool_] = error <= bounds.block_limit(type, rounding, *sums)
+    # No importance makes an encoder give up every weight.
+    passed &= decoded.any(axis=1) | (error <= bounds.block_limit(type, Rounding.NEAREST, *sums))
     if not passed.all():
         passed[~passed] = error[~passed] <= bounds.OWN_ENCODING_MARGIN**2 * own_error(source[~passed], type)
     return passed & _in_order(decoded, source, grid.shared, peaks.max(axis=1) * min(_TIE, 0.25 / grid.steps))

@@ -6,6 +6,7 @@ is uniform over one step, which is 0.29 steps RMS. The bounds are stated in the 
 """
 
 import enum
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.header import MetaValue
+from ggufsmith.quant.formats import FORMATS
+
+Sums = NDArray[Any]
 
 RUN = 32
 ROUNDING_KEY = "ggufsmith.rounding"
@@ -75,9 +79,9 @@ class Limit(NamedTuple):
     steps: float
     share: float
 
-    def of(self, grid: Grid, peak_squares: NDArray[Any], energy: NDArray[Any]) -> NDArray[Any]:
+    def of(self, grid: Grid, peak_squares: Sums, energy: Sums) -> Sums:
         """The squared error allowed, given sums of the runs' squared peaks and of the squared weights."""
-        limit: NDArray[Any] = np.minimum(
+        limit: Sums = np.minimum(
             peak_squares * (RUN * (self.steps / grid.steps) ** 2), energy * self.share**2
         )
         return limit
@@ -85,14 +89,16 @@ class Limit(NamedTuple):
 
 # A run inside this limit passes at once. The few others are examined with their whole block.
 ORDINARY_RUN = Limit(0.45, 0.6)
-# A block that is examined, and whose weights kept their order. Importance weights let an encoder give up the
-# columns that matter little.
-ORDERED_BLOCK = {Rounding.NEAREST: Limit(1.0, 0.8), Rounding.IMPORTANCE: Limit(4.0, 0.95)}
-MATRIX = {
-    Rounding.NEAREST: Limit(0.36, 0.85),
-    Rounding.IMPORTANCE: Limit(0.6, 0.85),
-    Rounding.ERROR_FEEDBACK: Limit(2.0, 0.95),
-}
+# A block that is examined, and whose weights kept their order. q4_0 clips its top level by a whole step.
+_ORDERED_BLOCK = Limit(1.0, 0.8)
+_MATRIX = Limit(0.36, 0.85)
+_FEEDBACK_MATRIX = Limit(2.0, 0.95)
+# Where one column matters a million times more than the rest, as happens, an encoder fits a block's scale to
+# that weight alone. On an even grid around zero that changes the scale by half at most, and on others by more.
+_EVEN_GRIDS = ("q4_0", "q5_0", "q3_k", "q6_k")
+_WEIGHTED_BLOCK_SHARE = {True: 0.9, False: 8.0}
+_WEIGHTED_MATRIX_SHARE = 0.3
+_IGNORING_IMPORTANCE = ("q8_0", "q8align", "tq1_0", "tq2_0")
 # Data that suits a type badly passes if our own encoder does about as badly on it.
 OWN_ENCODING_MARGIN = 1.1
 # Error feedback and codebook types keep no order and no bound on one block, so there a run is wrong only if
@@ -100,14 +106,25 @@ OWN_ENCODING_MARGIN = 1.1
 WILD_RUN = 4.0
 
 
-def scale_grain(grid: Grid) -> float:
-    """The error of a weight whose scale is too small for f16 to hold precisely."""
-    return grid.reach * _F16_GRAIN
+def block_limit(type: str, rounding: Rounding, peak_squares: Sums, energy: Sums, size: int) -> Sums:
+    """The squared error allowed to blocks of `size` weights that kept their order."""
+    grid = GRIDS[type]
+    # A tiny scale is one that f16 cannot hold precisely.
+    grain = size * (grid.reach * _F16_GRAIN) ** 2
+    if rounding is Rounding.IMPORTANCE and type not in _IGNORING_IMPORTANCE:
+        return grain + energy * _WEIGHTED_BLOCK_SHARE[type in _EVEN_GRIDS] ** 2
+    return grain + _ORDERED_BLOCK.of(grid, peak_squares, energy)
 
 
-def codebook_share(bits_per_weight: float) -> float:
-    """The relative RMS error allowed to a matrix of a type without a grid, such as IQ2_XS.
-
-    No code of Gaussian weights does better than 2 ** -bits, and ggml's come within twice that.
-    """
-    return min(0.95, 3 * 2**-bits_per_weight)
+def matrix_limit(type: str, rounding: Rounding, peak_squares: float, energy: float) -> float:
+    """The squared error allowed to a whole matrix."""
+    if type in FLOAT_ERRORS:
+        return math.inf  # the bound on each run is already as tight as it can be
+    if type not in GRIDS:
+        # No code of Gaussian weights has a relative error under 2 ** -bits. ggml's codebooks are within twice that.
+        return energy * min(0.95, 3 * math.pow(2, -FORMATS[type].bits_per_weight)) ** 2
+    limit = _FEEDBACK_MATRIX if rounding is Rounding.ERROR_FEEDBACK else _MATRIX
+    allowed = float(limit.of(GRIDS[type], np.array(peak_squares), np.array(energy)))
+    if rounding is not Rounding.NEAREST and type not in _IGNORING_IMPORTANCE:
+        allowed += energy * _WEIGHTED_MATRIX_SHARE**2
+    return allowed

@@ -29,9 +29,10 @@ def find_program() -> str:
     found = (folder and shutil.which(_PROGRAM, path=folder)) or shutil.which(_PROGRAM)
     if not found:
         raise UnsupportedError(
-            f"Comparing logits needs llama.cpp's {_PROGRAM}, which is neither in ${BIN_VARIABLE} nor on PATH. "
-            "Install it with `conda install -c conda-forge llama.cpp`, or build it in a llama.cpp checkout with "
-            f"`cmake -B build && cmake --build build --target {_PROGRAM}` and set {BIN_VARIABLE} to build/bin."
+            f"Comparing logits needs llama.cpp's {_PROGRAM}, which is not in ${BIN_VARIABLE} or on PATH. "
+            "Install it with `conda install -c conda-forge llama.cpp`, or build it in a llama.cpp checkout "
+            f"with `cmake -B build && cmake --build build --target {_PROGRAM}` and set {BIN_VARIABLE} to "
+            "that build/bin folder."
         )
     return found
 

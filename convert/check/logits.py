@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith import extras, system
+from ggufsmith import extras, sharding, system
 from ggufsmith.check import llama_cpp
 from ggufsmith.check.results import Check
 from ggufsmith.check.vocabulary import first_difference
@@ -39,6 +39,7 @@ def require_engine(opened: GgufFile, prompt: str | None) -> None:
         raise UsageError(f"The prompt must have between 1 and {_MAX_PROMPT_BYTES} bytes of text.")
     reasons = {
         "has no tensors": not opened.tensors,
+        "holds one rank's share": sharding.read_rank(opened.metadata, opened.paths[0]) is not None,
         "is big-endian": opened.big_endian,
         "has q8align experts": q8align.check_version(opened.metadata),
     }

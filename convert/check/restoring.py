@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ggufsmith import reading
+from ggufsmith import reading, sharding
 from ggufsmith.archs import inverse, reverse
 from ggufsmith.archs.declaration import Declared
 from ggufsmith.archs.errors import Mismatch, Refused
@@ -93,6 +93,8 @@ def _recover(opened: GgufFile) -> tuple[dict[str, Any], Declared, list[str]]:
     path = opened.paths[0]
     if not opened.tensors:
         raise SourceError(f"{path} holds no tensors, so there is no model to restore.")
+    if sharding.read_rank(opened.metadata, path) is not None:
+        raise UnsupportedError(f"{path} holds one rank's share. Restore a file made without --tp and --ep.")
     shapes = {name: tensor.shape for name, tensor in opened.tensors.items()}
 
     def read(name: str) -> Any:

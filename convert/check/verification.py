@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ggufsmith import sharding
 from ggufsmith.archs.view import View
 from ggufsmith.check.bounds import Rounding, rounding_of
 from ggufsmith.check.hyperparameters import check_hyperparameters
@@ -48,7 +49,7 @@ def verify(
     if logits:
         require_engine(opened, prompt)
     options = {"config": config, "tokenizer": tokenizer, "lora": lora, "revision": revision, "remote": remote}
-    model = _load_like(opened, source, pre_tokenizer, {**options, "progress": progress})
+    model = load_like(opened, source, pre_tokenizer, {**options, "progress": progress})
     result = verify_model(
         opened, model, exact_pre=pre_tokenizer is not None, threads=threads, progress=progress
     )
@@ -78,6 +79,8 @@ def verify_model(
         )
         check = Check(name="architecture", summary=model.architecture, problems=(problem,))
         return Verification(path=opened.paths[0], checks=(check,), tensors=(), notes=())
+    if (rank := sharding.read_rank(opened.metadata, opened.paths[0])) is not None:
+        model = sharding.rank_model(model, rank)
     notes: list[str] = []
     checks = [
         check_hyperparameters(model.architecture, opened.metadata, model.metadata, notes),
@@ -85,7 +88,7 @@ def verify_model(
     ]
     tensors: list[TensorCheck] = []
     if model.tensors or opened.tensors:
-        pairs, problems = _paired(opened, model.tensors)
+        pairs, problems = paired(opened, model.tensors)
         checks.append(
             Check(name="tensors", summary=f"{len(model.tensors)} names and shapes", problems=problems)
         )
@@ -101,7 +104,7 @@ def verify_model(
     )
 
 
-def _load_like(opened: GgufFile, source: Any, pre_tokenizer: str | None, options: dict[str, Any]) -> Model:
+def load_like(opened: GgufFile, source: Any, pre_tokenizer: str | None, options: dict[str, Any]) -> Model:
     """The source, under the options of conversion that the file shows signs of."""
     stated_pre = opened.metadata.get("tokenizer.ggml.pre")
     mtp_layers = opened.metadata.get(f"{opened.architecture}.nextn_predict_layers")
@@ -120,7 +123,7 @@ def _load_like(opened: GgufFile, source: Any, pre_tokenizer: str | None, options
     return load_model(source, pre_tokenizer=stated_pre, **options)
 
 
-def _paired(opened: GgufFile, views: Mapping[str, View]) -> tuple[list[Pair], tuple[str, ...]]:
+def paired(opened: GgufFile, views: Mapping[str, View]) -> tuple[list[Pair], tuple[str, ...]]:
     if _HEAD in opened.tensors and _HEAD not in views and _EMBEDDING in views:
         # A tied head may be stored twice.
         views = {**views, _HEAD: views[_EMBEDDING]}

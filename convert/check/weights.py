@@ -107,12 +107,7 @@ class WeightComparison:
         return sorted(failed)
 
     def _allowed(self, type: str, tally: Tally) -> float:
-        if type in bounds.FLOAT_ERRORS:
-            return math.inf  # the bound on each run is already as tight as it can be
-        if type not in bounds.GRIDS:
-            return tally.energy * bounds.codebook_share(formats.FORMATS[type].bits_per_weight) ** 2
-        sums = np.array(tally.peak_squares), np.array(tally.energy)
-        return float(bounds.MATRIX[self._rounding].of(bounds.GRIDS[type], *sums))
+        return bounds.matrix_limit(type, self._rounding, tally.peak_squares, tally.energy)
 
     def _own_errors(self, pair: Pair, matrices: set[int]) -> dict[int, float]:
         """What our own encoder loses on these matrices, for weights that suit their type badly."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -114,12 +114,13 @@ def _write(copies: list[_Copy], progress: ProgressCallback | None) -> None:
 
 def _chunks(copy: _Copy) -> Iterator[memoryview]:
     yield memoryview(copy.header)
-    source = LocalFile(copy.source)
     buffer = memoryview(bytearray(_CHUNK_BYTES))
-    for offset in range(copy.start, copy.stop, _CHUNK_BYTES):
-        chunk = buffer[: copy.stop - offset]
-        source.read_into(offset, chunk)
-        yield chunk
+    # Windows cannot replace a file that is still open.
+    with closing(LocalFile(copy.source)) as source:
+        for offset in range(copy.start, copy.stop, _CHUNK_BYTES):
+            chunk = buffer[: copy.stop - offset]
+            source.read_into(offset, chunk)
+            yield chunk
 
 
 def _version(path: Path) -> tuple[int, int, int]:

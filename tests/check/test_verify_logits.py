@@ -1,0 +1,53 @@
+"""`verify --logits`, with the real llama.cpp."""
+
+import pytest
+
+import ggufsmith
+from support import damage, tiny
+from support.converted import converted
+
+
+def verdicts(result):
+    return {check.name: check.ok for check in result.checks if check.name in ("token ids", "logits")}
+
+
+@pytest.mark.parametrize(
+    ("family", "outtype"), [("dbrx", "f32"), ("minimax_m2", "bf16"), ("qwen3_moe", "q8_0")]
+)
+def test_a_correct_file_passes(family, outtype):
+    result = ggufsmith.verify(*converted(family, outtype), logits=True)
+    assert result.problems == result.notes == ()
+    assert verdicts(result) == {"token ids": True, "logits": True}
+
+
+def test_a_live_model_is_run_a_layer_at_a_time():
+    path, _ = converted("qwen3_moe")
+    result = ggufsmith.verify(path, tiny.model("qwen3_moe"), tokenizer=tiny.tokenizer(), logits=True)
+    assert verdicts(result) == {"token ids": True, "logits": True}
+    assert "a layer at a time" in result.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"qwen3moe.rope.freq_base": 100.0}, {"token ids": True, "logits": False}),
+        ({"tokenizer.ggml.add_bos_token": True}, {"token ids": False, "logits": True}),
+        ({"tokenizer.ggml.pre": "unheard-of"}, {"logits": False}),
+    ],
+)
+def test_faults_show_in_the_engine(tmp_path, changes, expected):
+    path, source = converted("qwen3_moe")
+    result = ggufsmith.verify(damage.rewritten(path, tmp_path / "m.gguf", changes), source, logits=True)
+    assert verdicts(result) == expected
+
+
+def test_without_llama_cpp_it_says_how_to_get_it(monkeypatch, tmp_path):
+    monkeypatch.delenv("GGUFSMITH_LLAMA_BIN", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(ggufsmith.UnsupportedError, match="conda install"):
+        ggufsmith.verify(*converted("qwen3_moe"), logits=True)
+
+
+def test_a_file_that_llama_cpp_cannot_run_is_refused_at_once():
+    with pytest.raises(ggufsmith.UnsupportedError, match="q8align"):
+        ggufsmith.verify(converted("qwen3_moe", "q8align")[0], "never opened", logits=True)
