@@ -36,6 +36,14 @@ def text_model_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def untied(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of a checkpoint whose stored head turned out to differ from its embedding."""
+    changed = {**config, "tie_word_embeddings": False}
+    if isinstance(config.get("text_config"), Mapping):
+        changed["text_config"] = {**config["text_config"], "tie_word_embeddings": False}
+    return changed
+
+
 def put(config: dict[str, Any], key: str, value: Any) -> None:
     """Sets a key, which is dotted if it is nested."""
     *parents, last = key.split(".")

@@ -246,6 +246,11 @@ class LongRope(Scaling):
             return None
         factor = factor or h.context / original
         gain = gain or (math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0)
+        if h.context > original and lists["long_factor"] != lists["short_factor"]:
+            section.config.notes.append(
+                "llama.cpp uses the long rope factors in any context above the original one, however short "
+                f"the text: for texts of up to {original} tokens, run it with -c {original}"
+            )
         return cls(original, gain, *lists.values())
 
     def keys(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def _grouped_by_maximum(h: Hparams) -> str | None:
     if h.method == "greedy" or (h.method == "group_limited_greedy" and h.groups_used == h.groups):
         return None
     return (
-        f"topk_method is {shown(h.method)}, but llama.cpp ranks a group by its two best experts, not by its best. "
+        f"topk_method is {shown(h.method)}, but llama.cpp ranks groups by their two best experts, not one. "
         "Set it to 'greedy' to convert a model that routes without groups"
     )
 

@@ -67,7 +67,7 @@ def _blocks(h: Hparams, m: Builder, qk_norm: Literal["head"] | None = None) -> I
 
 def _uncapped(h: Hparams) -> str | None:
     if h.attention_cap is None or h.final_cap is None:
-        return "attn_logit_softcapping or final_logit_softcapping is null, but llama.cpp always caps both in Gemma 2"
+        return "attn_ or final_logit_softcapping is null, but llama.cpp always caps both in Gemma 2"
     return None
 
 
@@ -83,7 +83,11 @@ def _uncapped(h: Hparams) -> str | None:
     ),
     Field("final_cap", _FINAL_CAP, kinds.real, 30.0, gguf=_FINAL_CAP, null=None),
     Rule("capped", _uncapped, engine=True),
-    Require("tie_word_embeddings", True, why="llama.cpp always uses Gemma 2's embedding as its head"),
+    Require(
+        "tie_word_embeddings",
+        True,
+        why="llama.cpp has no place for a head that differs from Gemma 2's embedding",
+    ),
     model_type="gemma2",
 )
 def gemma2(h: Hparams, m: Builder) -> None:

@@ -27,7 +27,7 @@ def _layer_fault(h: Hparams) -> str | None:
     if set(h.indexer_types or h.indexer_pattern or ()) - {"full", "F"}:
         return f"indexer_types has layers that share an indexer, but {_ALL_INDEXED}"
     if h.mlp_types and list(h.mlp_types) != ["dense" if n < h.dense else "sparse" for n in range(h.layers)]:
-        return "mlp_layer_types must be first_k_dense_replace dense layers and then sparse ones for llama.cpp"
+        return "mlp_layer_types must be first_k_dense_replace dense layers, then sparse ones, for llama.cpp"
     return None
 
 
@@ -61,7 +61,7 @@ def glm_moe_dsa(h: Hparams, m: Builder) -> None:
     m.keys["attention.indexer.types"] = np.ones(h.layers, bool)
     if h.index_top < h.context:
         m.notes.append(
-            f"llama.cpp build 9222 attends to every token, where this model picks {h.index_top} (index_topk): "
+            f"llama.cpp build 9222 attends to all tokens, but this model picks {h.index_top} (index_topk): "
             f"the two agree only on texts of up to {h.index_top} tokens"
         )
     embeddings_and_head(h, m)

@@ -121,7 +121,7 @@ def _blocks_with_attention(h: Hparams, m: Builder) -> Iterator[Block]:
 
 def _linear_attention(h: Hparams, b: Block) -> None:
     def tiled(view: View, axis: int) -> View:
-        """transformers keeps a key head's value heads together, and llama.cpp cycles through the key heads."""
+        """transformers groups value heads by key head, and llama.cpp cycles through the key heads."""
         if h.value_heads == h.key_heads:
             return view
         before, after = view.shape[:axis], view.shape[axis + 1 :]

@@ -31,7 +31,7 @@ class LatentYarn(Yarn):
     def unusual_betas(self, section: Section) -> None:
         # Kimi-K2 is published so.
         section.config.notes.append(
-            "llama.cpp does not read this model's YaRN betas from the file, and differs unless you run it with "
+            "llama.cpp does not read YaRN's betas from the file, and is wrong unless you run it with "
             f"--yarn-beta-fast {self.beta_fast or 32:g} --yarn-beta-slow {self.beta_slow or 1:g}"
         )
 

@@ -1,4 +1,4 @@
-"""Multi-token-prediction (MTP) layers. transformers drops them on saving, so the tensors say how many there are."""
+"""Multi-token-prediction (MTP) layers. transformers drops them on saving, so we count their tensors."""
 
 from collections.abc import Callable, Iterator
 

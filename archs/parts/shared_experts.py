@@ -17,7 +17,7 @@ def _group_fault(h: Hparams) -> str | None:
             f"{h.experts} experts cannot form {h.groups} groups (n_group) of which {h.groups_used} are used"
         )
     if h.groups_used < h.groups and h.experts // h.groups < max(2, h.experts_used / h.groups_used):
-        return f"{h.groups} groups (n_group) are too small to choose {h.experts_used} of {h.experts} experts from"
+        return f"{h.groups} groups (n_group) of {h.experts} experts are too small to choose from"
     return None
 
 

@@ -61,7 +61,7 @@ class NoWindow(Setting):
 
 @dataclass(frozen=True, kw_only=True)
 class Period(Setting):
-    """Gives `h.period`: each layer at a multiple of it has full attention, and the others are of kind `other`.
+    """Gives `h.period`: layers at its multiples have full attention, and the others are of kind `other`.
 
     llama.cpp knows no other pattern. `gguf` is written if the period is not the `default`, or `always`.
     """

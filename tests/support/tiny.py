@@ -11,7 +11,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from support.tiny_configs import CONFIGS, NARROW, WIDE
+from support.tiny_configs import CONFIGS, NARROW, WIDE, decoder
 
 FAMILIES = tuple(CONFIGS)
 CHAT_TEMPLATE = (
@@ -59,7 +59,7 @@ def tokenizer():
 def config(family, *, wide=False, **overrides):
     from transformers import AutoConfig
 
-    values = copy.deepcopy(CONFIGS[family](WIDE if wide else NARROW))
+    values = copy.deepcopy(CONFIGS.get(family, decoder)(WIDE if wide else NARROW))
     for key, value in copy.deepcopy(overrides).items():
         # A family's sub-configs are amended, not replaced.
         values[key] = {**values[key], **value} if key.endswith("_config") and key in values else value

@@ -1,0 +1,210 @@
+"""Legal configs: each is converted so that llama.cpp computes the same model, or refused with the reason."""
+
+import numpy as np
+import pytest
+
+import ggufsmith
+from ggufsmith.archs import registry
+from ggufsmith.archs.declaration import declare
+from ggufsmith.archs.errors import Refused
+from support import llama, matching, tiny
+from support.tiny_configs import CONFIGS, NARROW, yarn
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.5,
+    "high_freq_factor": 6.0,
+    "original_max_position_embeddings": 64,
+}
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+def longrope(pairs, original):
+    factors = {
+        "short_factor": np.linspace(1, 2, pairs).tolist(),
+        "long_factor": np.linspace(1, 9, pairs).tolist(),
+    }
+    return {
+        "rope_scaling": {"rope_type": "longrope", **factors},
+        "original_max_position_embeddings": original,
+    }
+
+
+CONVERTED = {
+    "dbrx without a clamp": ("dbrx", {"attn_config": {"clip_qkv": None}}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "tied head": ("llama", {"tie_word_embeddings": True}),
+    "tied head where the engine ties none": ("minimax_m2", {"tie_word_embeddings": True}),
+    "untied granite with biases": ("granitemoe", {"tie_word_embeddings": False, "attention_bias": True}),
+    "linear rope": ("qwen2", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    "dynamic rope": ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 3.0}}),
+    "llama3 rope": ("llama", {"rope_scaling": LLAMA3}),
+    "yarn": ("qwen3_moe", {"rope_scaling": yarn()}),
+    "yarn with its own gain": ("qwen3", {"rope_scaling": yarn(attention_factor=1.3)}),
+    "yarn on part of a head": ("glm4_moe", {"rope_scaling": yarn(mscale=1.0, mscale_all_dim=0.5)}),
+    "longrope, long": ("phi3", longrope(6, 64)),
+    "longrope, short": ("phi3", longrope(6, 256)),
+    "longrope in llama": ("llama", longrope(16, 64)),
+    "deepseek rotating halves": ("deepseek_v3", {"rope_interleave": False}),
+    "deepseek without a query rank": ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}),
+    "deepseek using every group": (
+        "deepseek_v3",
+        {"topk_group": 3, "norm_topk_prob": False, "rope_scaling": None},
+    ),
+    "deepseek with plain yarn": ("deepseek_v3", {"rope_scaling": yarn()}),
+    "deepseek with two mscales": ("deepseek_v3", {"rope_scaling": yarn(mscale=1.2, mscale_all_dim=0.6)}),
+    "glm-5 with yarn": ("glm_moe_dsa", {"rope_scaling": yarn(mscale=0.7, mscale_all_dim=0.7)}),
+    "glm-4.5 plain": (
+        "glm4_moe",
+        {"attention_bias": False, "use_qk_norm": False, "n_group": 1, "topk_group": 1},
+    ),
+    "ernie without shared experts": (
+        "ernie4_5_moe",
+        {"moe_num_shared_experts": 0, "moe_layer_start_index": 0},
+    ),
+    "qwen3.5 with odd sections": ("qwen3_5_text", {"rope_scaling": yarn(mrope_section=[1, 2, 5])}),
+    "qwen3.5 with as many key heads": ("qwen3_5_text", {"linear_num_key_heads": 8}),
+    "gemma 2 with its own query scale": ("gemma2", {"query_pre_attn_scalar": 9}),
+    "gemma 3 with its own query scale": (
+        "gemma3_text",
+        {"query_pre_attn_scalar": 9, "final_logit_softcapping": 1.0},
+    ),
+    "gemma 3, all layers local": ("gemma3_text", {"sliding_window_pattern": 6}),
+    "gemma 3, all layers global": ("gemma3_text", {"sliding_window_pattern": 1}),
+    "gpt-oss, all layers global": (
+        "gpt_oss",
+        {"layer_types": [FULL, FULL], "rope_scaling": {"rope_type": "default"}},
+    ),
+    "a window that is switched off": ("qwen2", {"sliding_window": 8, "max_window_layers": 0}),
+}
+
+
+@pytest.mark.parametrize(("family", "overrides"), CONVERTED.values(), ids=CONVERTED)
+def test_converts_and_restores(family, overrides, tmp_path):
+    reference = tiny.model(family, **overrides)
+    path = matching.to_f32(tiny.save(reference, tmp_path / "source"), tmp_path)
+    ids, logits = llama.logits(path)
+    expected = tiny.reference_logits(reference, ids)
+    assert llama.logit_errors(logits, expected).max() < matching.tolerance(family)
+    ggufsmith.restore(path, tmp_path / "restored")
+    assert (
+        llama.logit_errors(tiny.reference_logits(tiny.load(tmp_path / "restored"), ids), expected).max()
+        < 1e-9
+    )
+
+
+def declared(family, **changes):
+    """The tiny config as transformers 4 spells it, changed without transformers having a say."""
+    config = {**CONFIGS[family](NARROW), "model_type": family}
+    for key, value in changes.items():
+        config[key] = {**config[key], **value} if key.endswith("_config") else value
+    config = {key: value for key, value in config.items() if value is not ...}
+    return declare(registry.find(config), config, None)
+
+
+REFUSED = [
+    ("dbrx", {"ffn_config": {"moe_normalize_expert_weights": 2}}),
+    ("dbrx", {"ffn_config": {"moe_normalize_expert_weights": None}}),
+    ("dbrx", {"ffn_config": {"ffn_act_fn": {"name": "gelu"}}}),
+    ("qwen3_moe", {"norm_topk_prob": False}),
+    ("qwen3_moe", {"norm_topk_prob": ...}),
+    ("qwen3_moe", {"mlp_only_layers": [0]}),
+    ("qwen3_moe", {"decoder_sparse_step": 2}),
+    ("qwen3_moe", {"attention_bias": True}),
+    ("qwen3_moe", {"sliding_window": 16, "use_sliding_window": True}),
+    ("qwen3_moe", {"rope_scaling": LLAMA3}),
+    ("qwen2_moe", {"norm_topk_prob": True}),
+    ("qwen2", {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 1}),
+    ("qwen2", {"head_dim": 32}),
+    ("olmoe", {"clip_qkv": 1.5}),
+    ("olmoe", {"num_key_value_heads": 2}),
+    ("olmoe", {"norm_topk_prob": True}),
+    ("minimax_m2", {"scoring_func": "softmax"}),
+    ("llama", {"hidden_act": "gelu"}),
+    ("llama", {"is_causal": False}),
+    ("llama", {"partial_rotary_factor": 0.5}),
+    ("llama", {"rope_scaling": {"rope_type": "proportional"}}),
+    ("llama", {"rope_scaling": yarn(beta_fast=4)}),
+    ("mistral", {"sliding_window": 16}),
+    ("mixtral", {"sliding_window": 16}),
+    ("phi3", {"sliding_window": 16}),
+    ("deepseek_v3", {"n_shared_experts": 0}),
+    ("deepseek_v3", {"moe_layer_freq": 2}),
+    ("deepseek_v3", {"rms_norm_eps": 1e-3}),
+    ("deepseek_v3", {"q_lora_rank": 64, "num_hidden_layers": 27}),
+    ("deepseek_v3", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    ("deepseek_v2", {"topk_method": "group_limited_greedy"}),
+    ("deepseek_v2", {"norm_topk_prob": True}),
+    ("glm_moe_dsa", {"indexer_types": ["full", "shared"]}),
+    ("glm_moe_dsa", {"mlp_layer_types": ["sparse", "dense"]}),
+    ("gpt_oss", {"swiglu_limit": 5.0}),
+    ("gpt_oss", {"layer_types": [FULL, SLIDING]}),
+    ("qwen3_next", {"norm_topk_prob": False}),
+    ("qwen3_next", {"linear_value_head_dim": 64}),
+    ("ernie4_5_moe", {"moe_layer_interval": 2}),
+    ("ernie4_5_moe", {"moe_layer_end_index": 0}),
+    ("hunyuan_v1_moe", {"use_cla": True}),
+    ("gemma2", {"final_logit_softcapping": None}),
+    ("gemma2", {"tie_word_embeddings": False}),
+    ("gemma3_text", {"hidden_activation": "gelu"}),
+    ("gemma3_text", {"use_bidirectional_attention": True}),
+    ("smollm3", {"no_rope_layers": [1, 0, 1, 0, 1]}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    ("gpt2", {"activation_function": "relu"}),
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), REFUSED, ids=lambda value: value if isinstance(value, str) else next(iter(value))
+)
+def test_refuses_what_the_engine_would_run_wrongly(family, changes):
+    declared(family)
+    with pytest.raises(Refused, match=next(iter(changes))):
+        declared(family, **changes)
+
+
+@pytest.mark.parametrize("identity", [{"architectures": ["PhiMoEForCausalLM"]}, {"model_type": "phimoe"}])
+def test_refuses_phi_moe(identity):
+    with pytest.raises(Refused, match="SparseMixer"):
+        registry.find(identity)
+
+
+def test_warns_that_the_engine_rounds_yarns_ramp():
+    assert not declared("gpt_oss").notes
+    for scaling in yarn(truncate=False), ...:
+        (note,) = declared("gpt_oss", rope_scaling=scaling).notes
+        assert "truncate" in note
+
+
+def test_warns_that_the_engine_has_no_sparse_attention():
+    assert not declared("glm_moe_dsa", index_topk=512).notes
+    (note,) = declared("glm_moe_dsa", index_topk=64).notes
+    assert "up to 64 tokens" in note
+
+
+def test_kimis_betas_are_right_with_the_flags_that_the_warning_gives(tmp_path):
+    reference = tiny.model(
+        "deepseek_v3", rope_scaling=yarn(beta_fast=1.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0)
+    )
+    path = tmp_path / "kimi.gguf"
+    result = ggufsmith.convert(reference, path, outtype="f32", tokenizer=tiny.tokenizer())
+    (note,) = (note for note in result.notes if "--yarn-beta-fast" in note)
+    assert matching.worst_error(path, reference) > 1e-6
+    assert matching.worst_error(path, reference, *note.split()[-4:]) < 1e-9
+
+
+def test_a_long_window_becomes_the_context_length():
+    model = declared("mistral", sliding_window=4096, max_position_embeddings=32768)
+    assert model.metadata["llama.context_length"] == 4096
+    assert "4096" in model.notes[0]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_both_spellings_of_a_config_give_the_same_keys(family):
+    new = tiny.config(family).to_dict()
+    wrapped = {"architectures": [registry.find(new).classes[-1]], "text_config": new}
+    for config in new, wrapped:
+        np.testing.assert_equal(
+            declare(registry.find(config), config, None).metadata, declared(family).metadata
+        )
