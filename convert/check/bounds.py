@@ -94,7 +94,7 @@ _ORDERED_BLOCK = Limit(1.0, 0.8)
 _MATRIX = Limit(0.36, 0.85)
 _FEEDBACK_MATRIX = Limit(2.0, 0.95)
 # Where one column matters a million times more than the rest, as happens, an encoder fits a block's scale to
-# that weight alone. On an even grid around zero that changes the scale by half at most, and on others by more.
+# that weight alone. On an even grid around zero that moves the scale by half at most, on others by more.
 _EVEN_GRIDS = ("q4_0", "q5_0", "q3_k", "q6_k")
 _WEIGHTED_BLOCK_SHARE = {True: 0.9, False: 8.0}
 _WEIGHTED_MATRIX_SHARE = 0.3
@@ -121,7 +121,7 @@ def matrix_limit(type: str, rounding: Rounding, peak_squares: float, energy: flo
     if type in FLOAT_ERRORS:
         return math.inf  # the bound on each run is already as tight as it can be
     if type not in GRIDS:
-        # No code of Gaussian weights has a relative error under 2 ** -bits. ggml's codebooks are within twice that.
+        # No code of Gaussian weights has a relative error under 2 ** -bits, and ggml's have about twice that.
         return energy * min(0.95, 3 * math.pow(2, -FORMATS[type].bits_per_weight)) ** 2
     limit = _FEEDBACK_MATRIX if rounding is Rounding.ERROR_FEEDBACK else _MATRIX
     allowed = float(limit.of(GRIDS[type], np.array(peak_squares), np.array(energy)))

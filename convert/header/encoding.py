@@ -11,6 +11,8 @@ from ggufsmith.header.layout import TensorInfo
 from ggufsmith.header.values import MetaValue
 from ggufsmith.quant import formats
 
+_JOINED = 1024
+
 
 def encode_header(
     metadata: Mapping[str, MetaValue], infos: Sequence[TensorInfo], big_endian: bool = False
@@ -54,15 +56,18 @@ def _name(name: str, limit: int, order: str) -> bytes:
     return struct.pack(order + "Q", len(raw)) + raw
 
 
-def _strings(texts: Sequence[str], order: str) -> bytearray:
-    length = struct.Struct(order + "Q").pack
-    encode, errors = str.encode, values.TEXT_ERRORS
-    encoded = bytearray()
-    for text in texts:
-        raw = encode(text, "utf-8", errors)
-        encoded += length(len(raw))
-        encoded += raw
-    return encoded
+def _strings(texts: Sequence[str], order: str) -> bytes:
+    """Each text after its length. A vocabulary is long, so no loop here runs in Python."""
+    try:
+        raws = list(map(str.encode, texts))
+    except UnicodeEncodeError:
+        raws = [str.encode(text, "utf-8", values.TEXT_ERRORS) for text in texts]
+    lengths = list(map(len, raws))
+    prefixes = {length: struct.pack(order + "Q", length) for length in set(lengths)}
+    parts = raws * 2
+    parts[::2], parts[1::2] = map(prefixes.__getitem__, lengths), raws
+    # One join of them all would need 80 bytes of bookkeeping for each.
+    return b"".join(b"".join(parts[start : start + _JOINED]) for start in range(0, len(parts), _JOINED))
 
 
 def _value(value: MetaValue, order: str) -> bytes:

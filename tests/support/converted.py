@@ -7,9 +7,9 @@ from support import tiny
 
 
 @cache
-def converted(family, outtype="f32", *, wide=False, dtype="f32"):
+def converted(family, outtype="f32", **options):
     """The GGUF file and its source. Both are shared between tests: copy them to change them."""
-    source = tiny.checkpoint(family, wide=wide, dtype=dtype)
+    source = tiny.checkpoint(family, **options)
     path = source.parent / f"converted-{outtype}.gguf"
     ggufsmith.convert(source, path, outtype)
     return path, source
