@@ -23,8 +23,8 @@ def compare(
     seconds = [statistics.median(cost.seconds for cost in costs) for costs in (our_costs, peer_costs)]
     peaks = [max(cost.peak_bytes for cost in costs) / 1e6 for costs in (our_costs, peer_costs)]
     print(
-        f"{title}: {seconds[0]:.2f} s, {peaks[0]:.0f} MB; {peer_name}: {seconds[1]:.2f} s, {peaks[1]:.0f} MB; "
-        f"ratio {seconds[0] / seconds[1]:.2f}",
+        f"{title}: {seconds[0]:.2f} s, {peaks[0]:.0f} MB; {peer_name}: {seconds[1]:.2f} s, {peaks[1]:.0f} MB"
+        f"; ratio {seconds[0] / seconds[1]:.2f}",
         flush=True,
     )
 

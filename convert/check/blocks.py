@@ -148,11 +148,13 @@ def _acquitted(
     error = _row_energy(decoded - source)
     peaks = np.abs(source).reshape(len(source), -1, RUN).max(axis=2)
     sums = _row_energy(peaks), _row_energy(source), source.shape[1]
-    passed: NDArray[np.bool_] = error <= bounds.block_limit(type, rounding, *sums)
-    # No importance makes an encoder give up every weight.
-    passed &= decoded.any(axis=1) | (error <= bounds.block_limit(type, Rounding.NEAREST, *sums))
-    if not passed.all():
-        passed[~passed] = error[~passed] <= bounds.OWN_ENCODING_MARGIN**2 * own_error(source[~passed], type)
+    # No importance makes an encoder give up every weight, so a block of zeros gets no such allowance.
+    blank = ~decoded.any(axis=1)
+    plain, weighted = (bounds.block_limit(type, how, *sums) for how in (Rounding.NEAREST, rounding))
+    passed: NDArray[np.bool_] = error <= np.where(blank, plain, weighted)
+    if (rest := np.flatnonzero(~passed)).size:
+        margin = np.where(blank[rest], 1, bounds.OWN_ENCODING_MARGIN**2)
+        passed[rest] = error[rest] <= margin * own_error(source[rest], type)
     return passed & _in_order(decoded, source, grid.shared, peaks.max(axis=1) * min(_TIE, 0.25 / grid.steps))
 
 
