@@ -32,6 +32,8 @@ _EXPORTS = {
     "plans": ("Plan", "PlannedFile", "PlannedTensor", "Result"),
     "progress": ("Progress",),
     "requantizing": ("quantize_file",),
+    "sizing.estimating": ("estimate",),
+    "sizing.results": ("Estimate", "RankMatrix", "Sharding", "SizeEstimate"),
     "sharding": ("Rank",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

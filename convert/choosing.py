@@ -86,7 +86,7 @@ def choose_types(model: Model, request: TypeRequest, notes: list[str]) -> Choice
     kept = [
         name
         for name, kind in ruled.items()
-        if recipe.default != "f32" and kind != "q8align" and _native_type(model, name) == "mxfp4"
+        if recipe.default != "f32" and kind != "q8align" and _is_stored_as(model, name, "mxfp4")
     ]
     wanted |= ruled | dict.fromkeys(kept, "mxfp4")
     if kept and recipe.name in ("F16", "BF16"):
@@ -133,9 +133,10 @@ def protected_types(model: Model) -> dict[str, str]:
     return types
 
 
-def _native_type(model: Model, name: str) -> str | None:
-    natives = {getattr(model.stored.get(leaf), "native", None) for leaf in model.tensors[name].sources()}
-    return natives.pop() if len(natives) == 1 else None
+def _is_stored_as(model: Model, name: str, kind: str) -> bool:
+    leaves = model.tensors[name].leaves() if model.stored else ()
+    natives = (model.stored[leaf.name].native == kind for leaf in leaves)
+    return next(natives, False) and all(natives)
 
 
 def model_count(model: Model, key: str, default: int = 0) -> int:
@@ -164,7 +165,7 @@ def _check_writable(model: Model, wanted: Mapping[str, str], *, expects_q8align:
     lacking = {
         kind: name
         for name, kind in wanted.items()
-        if kind not in _WRITABLE and kind != _native_type(model, name)
+        if kind not in _WRITABLE and not _is_stored_as(model, name, kind)
     }
     problems = [
         f"{name}: ggufsmith has no encoder for {kind}; choose another type with --tensor-type"

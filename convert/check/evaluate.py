@@ -102,7 +102,7 @@ def _check_arguments(
 
 
 def _as_model(file: GgufFile, source: Model, notes: list[str]) -> Model:
-    """The source with the file's weights. It runs on the source's config, so the file must agree with that."""
+    """The source with the file's weights. It runs on the source's config, so the file must agree."""
     name = file.paths[0].name
     pairs, problems = paired(file, source.tensors)
     if file.architecture == source.architecture:

@@ -31,16 +31,16 @@ def test_each_recipe_has_the_peers_types_and_runs(family, tmp_path):
 
 def test_both_forms_from_llama_imatrix_agree(tmp_path):
     path = ggufsmith.convert(tiny.checkpoint("qwen3_moe"), tmp_path / "model.gguf", "f32").path
-    (tmp_path / "text.txt").write_text(llama.TEXT)
+    (tmp_path / "text.txt").write_text(" the" * 64)
     loaded = []
     for form in ("gguf", "dat"):
         output = tmp_path / f"imatrix.{form}"
         arguments = ("-m", path, "-f", tmp_path / "text.txt", "-o", output, "--output-format", form)
-        done = llama.run("llama-imatrix", *arguments, "-c", 4, "-b", 4, "--chunks", 1, "-t", 1, "--no-ppl")
+        done = llama.run("llama-imatrix", *arguments, "-c", 16, "-b", 16, "--chunks", 1, "-t", 1, "--no-ppl")
         assert done.returncode == 0, done.stderr
         notes = []
         loaded.append(load_importance(output, gguf_model(path), notes))
-        # Four tokens are too few to reach every expert.
+        # One repeated token does not reach every expert.
         assert len(notes) == 1 and "no data for" in notes[0]
     modern, legacy = loaded
     assert modern.entries.keys() == legacy.entries.keys() >= {"blk.0.ffn_down_exps.weight"}

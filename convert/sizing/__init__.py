@@ -1,0 +1,1 @@
+"""What a model will weigh and how it divides between ranks, worked out without its weights."""

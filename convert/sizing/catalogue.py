@@ -1,0 +1,45 @@
+"""The built-in configs of large models, found by short name or hub id."""
+
+import difflib
+import re
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Entry(NamedTuple):
+    name: str
+    hub_id: str
+    config: dict[str, Any]
+    aliases: tuple[str, ...] = ()
+
+
+@cache
+def entries() -> tuple[Entry, ...]:
+    tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+    return tuple(
+        Entry(name, table["hub_id"], table["config"], tuple(table.get("aliases", ())))
+        for name, table in tables.items()
+    )
+
+
+def find(name: str) -> Entry | None:
+    return _by_key().get(_key(name))
+
+
+def nearest(name: str) -> Entry | None:
+    close = difflib.get_close_matches(_key(name), _by_key(), 1, cutoff=0.7)
+    return _by_key()[close[0]] if close else None
+
+
+def _by_key() -> dict[str, Entry]:
+    return {
+        _key(name): entry
+        for entry in entries()
+        for name in (entry.name, entry.hub_id, entry.hub_id.partition("/")[2], *entry.aliases)
+    }
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[-_./\s]", "", name.casefold())

@@ -1,0 +1,69 @@
+"""What `estimate` finds. Sizes are in bytes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizeEstimate:
+    """One output type. `size` is the file's; `expert_size` and `other_size` divide its tensors."""
+
+    outtype: str
+    size: int
+    bits_per_weight: float
+    expert_size: int
+    other_size: int
+    # Tensors whose rows do not divide into the blocks of the type that the recipe wanted.
+    fallbacks: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankMatrix:
+    """In each of `layers` layers a rank has `count` such matrices, each of `n` rows and `k` columns.
+
+    `n` and `k` are None if the cut would break a head, and `problem` then says so.
+    """
+
+    name: str
+    routed: bool
+    layers: int
+    count: int
+    n: int | None
+    k: int | None
+    problem: str | None
+    # For each output type whose blocks the cut would break, how.
+    broken_blocks: Mapping[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharding:
+    """One way to divide the model between `tp * ep` ranks."""
+
+    tp: int
+    ep: int
+    matrices: tuple[RankMatrix, ...]
+    # What rules these sizes out in every type, with the sizes that would work.
+    problems: tuple[str, ...]
+    # The bytes of one rank's tensors, for each output type that can be cut so.
+    rank_sizes: Mapping[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """`origin` is "checkpoint", and sizes are then exact, or else "config" or "catalogue".
+
+    `parameters` and `active_parameters` leave out multi-token-prediction layers.
+    """
+
+    name: str
+    architecture: str
+    origin: str
+    parameters: int
+    active_parameters: int
+    mtp_parameters: int
+    context: int
+    # For one sequence of `context` tokens in f16, with the state of any recurrent layers.
+    kv_cache_size: int
+    sizes: tuple[SizeEstimate, ...]
+    shardings: tuple[Sharding, ...]
+    notes: tuple[str, ...]
