@@ -14,6 +14,8 @@ _EXPORTS = {
     "arrays": ("dequantize", "quantize"),
     "check.evaluate": ("evaluate",),
     "check.evaluate_results": ("Evaluation", "Measurement", "Score"),
+    "calibration.coverage": ("ExpertCoverage",),
+    "calibration.importance": ("Calibration", "calibrate"),
     "check.inspection": ("GroupSummary", "Inspection", "TensorSummary", "inspect"),
     "check.restoring": ("RestoreResult", "restore"),
     "check.results": ("Check", "TensorCheck", "Verification"),

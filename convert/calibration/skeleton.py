@@ -17,11 +17,9 @@ import transformers
 from ggufsmith import reading
 from ggufsmith.archs.inverse import invert
 from ggufsmith.archs.view import Derived, Joined, Source, View
+from ggufsmith.calibration.solving import HEAD
 from ggufsmith.errors import UnsupportedError, UsageError, WeightError, reported_as
 from ggufsmith.model import Model, declared_model
-
-EMBEDDING = "token_embd.weight"
-HEAD = "output.weight"
 
 
 class Skeleton:

@@ -1,6 +1,5 @@
 """A text file as chunks of token ids: plain text, or JSON Lines of texts or of chats."""
 
-import itertools
 import json
 import os
 import tempfile
@@ -13,7 +12,8 @@ from numpy.typing import NDArray
 
 from ggufsmith import extras
 from ggufsmith.calibration.settings import DEFAULT_TOKENS, MIN_TOKENS
-from ggufsmith.errors import SourceError, UnsupportedError, reported_as
+from ggufsmith.errors import SourceError, UnsupportedError, UsageError, reported_as
+from ggufsmith.model import Model
 from ggufsmith.source.files import Files
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -22,6 +22,15 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _CHARACTERS_A_TOKEN = 6
 # Tokens at the end of a cut text may differ from those of the whole text.
 _CUT_MARGIN = 64
+
+
+def require_runnable(model: Model, text: str | os.PathLike[str]) -> None:
+    """The faults that show before torch is imported, which takes seconds."""
+    if model.checkpoint is None:
+        raise UsageError("running a text through a model needs its checkpoint; a GGUF is not enough")
+    _check_readable(Path(text))
+    for package in ("torch", "transformers", "threadpoolctl"):
+        extras.require(package, "calibration")
 
 
 def load_tokens(
@@ -89,7 +98,6 @@ def load_tokenizer(files: Files) -> Any:
 
 
 def _check_readable(path: Path) -> None:
-    """The faults that show without a tokenizer, which takes seconds to load."""
     if not any(line.strip() for line in _lines(path)):
         raise SourceError(f"{path} is empty; give a text of a few thousand words")
 
@@ -135,7 +143,9 @@ def _plain_ids(path: Path, tokenizer: Any, wanted: int) -> list[int]:
 
 def _record_ids(path: Path, tokenizer: Any, wanted: int) -> list[int]:
     ids: list[int] = []
-    for number, line in itertools.takewhile(lambda _: len(ids) < wanted, enumerate(_lines(path), 1)):
+    for number, line in enumerate(_lines(path), 1):
+        if len(ids) >= wanted:
+            break
         if not line.strip():
             continue
         where = f"{path}, line {number}"

@@ -1,0 +1,71 @@
+"""One piece of error-feedback rounding, as a job for a thread or another machine. It needs no torch."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.errors import WeightError, reported_as
+from ggufsmith.model import Model
+from ggufsmith.quant import codec
+from ggufsmith.quant.errors import QuantError
+from ggufsmith.quant.feedback.factoring import Factor, factor
+from ggufsmith.quant.feedback.grids import GRIDS
+from ggufsmith.quant.feedback.solver import solve
+
+# Types with no solver that still gain from knowing which columns count.
+_WEIGHTED_TYPES = frozenset({"mxfp4"})
+SOLVED_TYPES = frozenset(GRIDS) | _WEIGHTED_TYPES
+EMBEDDING = "token_embd.weight"
+HEAD = "output.weight"
+
+
+def head_of(model: Model) -> str:
+    return HEAD if HEAD in model.tensors else EMBEDDING
+
+
+class Rows(NamedTuple):
+    """Some rows of a tensor, counted over all of its matrices, and the types to give them."""
+
+    tensor: str
+    first: int
+    weights: NDArray[np.float32]
+    types: tuple[str, ...]
+
+
+class Blocks(NamedTuple):
+    tensor: str
+    first: int
+    type: str
+    data: NDArray[np.uint8]
+    fallback: str | None
+
+
+@dataclass(frozen=True)
+class Job:
+    """Rows that multiply the same inputs. `factors`, by group size, are those that are ready."""
+
+    rows: list[Rows]
+    hessian: NDArray[np.float32] | None
+    importance: NDArray[np.float32]
+    damping: float
+    factors: dict[int, Factor]
+
+
+def run_job(job: Job) -> list[Blocks]:
+    factors = dict(job.factors)
+    solved = []
+    for rows in job.rows:
+        for kind in rows.types:
+            with reported_as(WeightError, QuantError, about=f"{rows.tensor} as {kind}"):
+                if kind in _WEIGHTED_TYPES:
+                    data, fallback = codec.pack(rows.weights, kind, importance=job.importance), None
+                else:
+                    group = GRIDS[kind].group
+                    if group not in factors:
+                        assert job.hessian is not None
+                        factors[group] = factor(job.hessian, group, job.damping)
+                    data, fallback = solve(rows.weights, factors[group], kind).blocks, factors[group].fallback
+            solved.append(Blocks(rows.tensor, rows.first, kind, data, fallback))
+    return solved

@@ -1,0 +1,128 @@
+"""What each matrix of a layer multiplies: Hessians for rounding, or sums of squares for an imatrix."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ggufsmith.calibration.experts import Expert, Routing, token_runs
+from ggufsmith.calibration.feeds import Feed, Recorder, Wiring
+from ggufsmith.calibration.live import LayerStream, Observer
+from ggufsmith.calibration.moments import Moments
+from ggufsmith.calibration.solving import head_of
+from ggufsmith.errors import WeightError
+
+# `auto` brings an expert up to this many tokens.
+ENOUGH_TOKENS = 1024
+# Tokens that were routed elsewhere weigh, together, as much as this many routed ones for each column.
+_PRIOR_TOKENS_A_COLUMN = 0.5
+
+
+class Statistic(NamedTuple):
+    """`moments` is [columns, columns] or [columns]. `routed` of the `tokens` came by the router's choice."""
+
+    feed: Feed
+    moments: NDArray[np.float32]
+    tokens: int
+    routed: int
+
+
+class Gatherer(Observer):
+    """Gathers one layer's statistics. Those of an expert are yielded by the run, the rest by `dense`."""
+
+    def __init__(self, stream: LayerStream, wiring: Wiring, coverage: str, *, hessians: bool) -> None:
+        self._stream = stream
+        self._wiring = wiring
+        self._coverage = coverage
+        self._hessians = hessians
+        self._dense: dict[Feed, Moments] = {}
+        self._everything: NDArray[np.float32] | None = None
+
+    def listener(self) -> Recorder:
+        return Recorder(self._wiring)
+
+    def finish_batch(self, listener: Any) -> None:
+        for feed, inputs in listener.take():
+            if feed not in self._dense:
+                self._dense[feed] = Moments(full=self._hessians, spread=self._stream.workers.map)
+            self._dense[feed].add(inputs)
+
+    def dense(self) -> Iterator[Statistic]:
+        while self._dense:
+            feed = next(iter(self._dense))
+            moments = self._dense.pop(feed)
+            yield _checked(Statistic(feed, moments.total(), moments.tokens, moments.tokens))
+
+    def run_expert(self, expert: Expert, routing: Routing) -> tuple[Any, list[Statistic]]:
+        tokens, weights = routing.of(expert.index)
+        outputs = routing.hidden.new_empty(len(tokens), routing.hidden.shape[1])
+        # The expert's output is scaled by the routing weight, and so is its error.
+        routed = self._observe(expert, routing.hidden, tokens, weights if self._hessians else None, outputs)
+        extra = self._extra_tokens(tokens, len(routing.hidden))
+        others = self._observe(expert, routing.hidden, extra, None, None)
+        found = []
+        for feed in routed or others:
+            parts = [part[feed].total() if part else None for part in (routed, others)]
+            total = self._blend(*parts, len(tokens), len(extra))
+            found.append(_checked(Statistic(feed, total, len(tokens) + len(extra), len(tokens))))
+        return outputs, found
+
+    def _observe(
+        self, expert: Expert, hidden: Any, tokens: Any, weights: Any, outputs: Any
+    ) -> dict[Feed, Moments]:
+        found: dict[Feed, Moments] = {}
+        for run in token_runs(len(tokens)):
+            recorder = Recorder(self._wiring, expert.index)
+            result = expert(hidden[tokens[run]], recorder)
+            if outputs is not None:
+                outputs[run] = result
+            for feed, inputs in recorder.take():
+                moments = found.setdefault(feed, Moments(full=self._hessians))
+                moments.add(inputs if weights is None else inputs * weights[run, None])
+        return found
+
+    def _extra_tokens(self, routed: Any, total: int) -> Any:
+        """Tokens that the router sent elsewhere, evenly spread over the text."""
+        enough = {"routed": 0, "auto": min(ENOUGH_TOKENS, total), "all": total}[self._coverage]
+        missing = max(0, enough - len(routed))
+        elsewhere = torch.ones(total, dtype=torch.bool, device=routed.device)
+        elsewhere[routed] = False
+        others = torch.where(elsewhere)[0]
+        return others[torch.arange(missing, device=routed.device) * len(others) // max(1, missing)]
+
+    def _blend(self, routed: Any, others: Any, routed_count: int, other_count: int) -> Any:
+        if routed is None or others is None:
+            return others if routed is None else routed
+        if self._hessians and others.trace() > 0 and routed.trace() > 0:
+            prior = min(other_count, _PRIOR_TOKENS_A_COLUMN * len(routed))
+            others *= np.float32(prior / routed_count * routed.trace() / others.trace())
+        return routed + others
+
+
+def layer_statistics(
+    stream: LayerStream, wiring: Wiring, coverage: str, *, hessians: bool
+) -> Iterator[Statistic]:
+    """Runs the next layer or, after the last, what comes before the output head."""
+    if stream.next_layer == len(stream.skeleton.layers):
+        moments = Moments(full=hessians, spread=stream.workers.map)
+        for inputs in stream.head_inputs():
+            moments.add(inputs.flatten(0, -2))
+        head = head_of(stream.skeleton.model)
+        stream.next_layer += 1
+        yield _checked(Statistic(Feed((head,)), moments.total(), moments.tokens, moments.tokens))
+        return
+    gatherer = Gatherer(stream, wiring, coverage, hessians=hessians)
+    for found in stream.run_layer(gatherer):
+        yield from found
+    yield from gatherer.dense()
+
+
+def _checked(statistic: Statistic) -> Statistic:
+    moments = statistic.moments
+    if not np.isfinite(moments.diagonal() if moments.ndim == 2 else moments).all():
+        raise WeightError(
+            f"the inputs of {statistic.feed.tensors[0]} are not finite; the weights or the config are damaged"
+        )
+    return statistic
