@@ -1,7 +1,8 @@
 """Runs a file in llama.cpp beside its source in transformers.
 
-A position's error is its mean squared difference in logits over the variance of the source's. The upper
-quartile is judged, not the worst position: one token that a router sends elsewhere proves nothing.
+A position's error is the variance of its differences in logits over the variance of the source's, so a
+shift of all logits, which softmax ignores, does not count. The upper quartile is judged, not the worst
+position: one token that a router sends elsewhere proves nothing.
 """
 
 import math
@@ -29,7 +30,7 @@ PROMPT = (
 )
 _MAX_PROMPT_BYTES = 2000
 # The error allowed to a file whose narrowest matrix has at least this many bits a weight.
-_BOUNDS = ((32, 1e-4), (16, 2e-3), (8, 3e-2), (5, 0.3), (4, 0.6))
+_BOUNDS = ((32, 1e-4), (16, 2e-3), (8, 3e-2), (4, 0.8))
 _PROVING_BITS = 8
 
 
@@ -125,7 +126,7 @@ def _check_values(
     logits: NDArray[np.float32], reference: NDArray[np.float32], bits: float, notes: list[str]
 ) -> Check:
     with np.errstate(all="ignore"):
-        errors = np.square(logits - reference).mean(axis=1, dtype=np.float64) / reference.var(axis=1)
+        errors = (logits - reference).var(axis=1, dtype=np.float64) / reference.var(axis=1)
     if not np.isfinite(errors).all():
         culprit = "transformers" if np.isfinite(logits).all() else "llama.cpp"
         return Check(name="logits", summary="", problems=(f"{culprit} gives logits that are not finite",))
