@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ggufsmith.errors import GgufsmithError, SourceError, UsageError
+from ggufsmith.model_names import name_parts, size_label, titled
 from ggufsmith.source.files import Files, read_json
 from ggufsmith.vocab.settings import GENERATION_CONFIG, json_object
 
@@ -17,7 +18,7 @@ _CARD = "README.md"
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)(?:^---[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
-# Keys under `general.`, in the order of llama.cpp's converter. gguf.Metadata spells the dots as underscores.
+# Keys under `general.`, in the order of llama.cpp's converter.
 _TEXTS = """
     name author version organization finetune basename description quantized_by size_label license
     license.name license.link url doi uuid repo_url source.url source.doi source.uuid source.repo_url
@@ -34,15 +35,26 @@ _SOURCE_FIELDS = (
     "uuid",
     "repo_url",
 )
-_TEXT_LISTS = ("tags", "languages")
-_CARD_SOURCE_KEYS = (
-    "base_model",
-    "base_models",
-    "base_model_sources",
-    "datasets",
-    "dataset",
-    "dataset_sources",
-)
+_HUB = "https://huggingface.co/"
+
+# Where a card states each of them. For a text or a list of sources, the first key that is present counts.
+_CARD_TEXTS = {
+    **{
+        key: (key, f"model_{key}")
+        for key in ("name", "version", "organization", "description", "finetune", "size_label")
+    },
+    **{f"source.{key}": (key, f"model_{key}") for key in ("url", "doi", "uuid", "repo_url")},
+    "author": ("author", "model_author", "model_creator"),
+    "basename": ("basename", "model_basename", "model_type"),
+    "license": ("license",),
+    "license.name": ("license_name",),
+    "license.link": ("license_link",),
+}
+_CARD_SOURCES = {
+    "base_models": ("base_model", "base_models", "base_model_sources"),
+    "datasets": ("datasets", "dataset", "dataset_sources"),
+}
+_CARD_LISTS = {"tags": ("tags", "pipeline_tag"), "languages": ("languages", "language")}
 _SAMPLING: dict[str, type] = {
     "sequence": str,
     "top_k": int,
@@ -72,12 +84,12 @@ def general_metadata(
     notes: list[str],
 ) -> dict[str, Any]:
     """`parameter_counts` is (total, shared, per expert, experts); all zero when no tensor is written."""
-    from gguf.utility import size_label
-
     # Only the repository's own name counts, so that a hub id and its download give the same file.
     name = name or (hub_id or "model").rpartition("/")[2]
     values = _sampling_defaults(files, notes)
-    values |= _guessed(_read_card(files, notes), config, name, parameter_counts[0])
+    for model_id in (name, *_former_name(config)):
+        values |= _from_name(model_id, parameter_counts[0])
+    values |= _from_card(_read_card(files, notes), parameter_counts[0])
     if overrides is not None:
         values |= _read_overrides(Path(overrides), notes)
     values["name"] = model_name or values.get("name") or name
@@ -91,7 +103,7 @@ def general_metadata(
             metadata[f"{singular}.count"] = len(values[plural])
             for index, source in enumerate(values[plural]):
                 metadata |= {f"{singular}.{index}.{field}": source.get(field) for field in _SOURCE_FIELDS}
-    metadata |= {key: values.get(key) or None for key in _TEXT_LISTS}
+    metadata |= {key: values.get(key) or None for key in _CARD_LISTS}
     return {
         f"general.{key}": _encodable(value)
         for key, value in metadata.items()
@@ -107,28 +119,12 @@ def _encodable(value: Any) -> Any:
 
 
 def _read_card(files: Files, notes: list[str]) -> dict[str, Any]:
-    """The card's front matter, cut down to texts, lists of texts and lists of sources."""
     try:
-        front = _front_matter(files.text(_CARD) or "")
+        return _front_matter(files.text(_CARD) or "")
     except (GgufsmithError, ValueError) as error:
         cause = " ".join(str(error).split())[:200]
-        notes.append(
-            f"The front matter of {files.describe(_CARD)} is left out, as it cannot be read: {cause}"
-        )
+        notes.append(f"The front matter of {files.describe(_CARD)} is left out, as it is unreadable: {cause}")
         return {}
-    card: dict[str, Any] = {}
-    for key, value in front.items():
-        if isinstance(value, str) and value not in ("", "~", "null"):
-            card[key] = value
-        elif isinstance(value, list) and key in _CARD_SOURCE_KEYS:
-            card[key] = [
-                _texts_in(item) if isinstance(item, dict) else item
-                for item in value
-                if item and not isinstance(item, list)
-            ]
-        elif isinstance(value, list):
-            card[key] = [item for item in value if isinstance(item, str) and item]
-    return card
 
 
 def _front_matter(text: str) -> dict[str, Any]:
@@ -153,20 +149,57 @@ def _texts_in(source: dict[str, Any]) -> dict[str, str]:
     return {key: value for key, value in source.items() if isinstance(value, str)}
 
 
-def _guessed(card: dict[str, Any], config: Mapping[str, Any], name: str, parameters: int) -> dict[str, Any]:
-    """By gguf's own rules for a card and a name, since they also decide the default file name."""
-    from gguf.metadata import Metadata
+def _from_card(card: dict[str, Any], parameters: int) -> dict[str, Any]:
+    def items(key: str) -> list[Any]:
+        value = card.get(key, "")
+        return [
+            item for item in (value if isinstance(value, list) else [value]) if item not in ("", "~", "null")
+        ]
 
+    def texts(key: str) -> list[str]:
+        return [item for item in items(key) if isinstance(item, str)]
+
+    values: dict[str, Any] = {
+        key: [text for place in places for text in texts(place)] for key, places in _CARD_LISTS.items()
+    }
+    for key, places in _CARD_TEXTS.items():
+        if stated := next(filter(None, map(texts, places)), None):
+            values[key] = ",".join(stated)
+    for key, places in _CARD_SOURCES.items():
+        if place := next((place for place in places if place in card), None):
+            values[key] = [_source(item, parameters) for item in items(place) if not isinstance(item, list)]
+    return values
+
+
+def _source(entry: str | dict[str, Any], parameters: int) -> Mapping[str, str | None]:
+    """A base model or a data set, given as an object, an address or an id on the hub."""
+    if isinstance(entry, dict):
+        return _texts_in(entry)
+    is_address = entry.startswith(("http://", "https://", "ssh://"))
+    on_hub = re.fullmatch(r"https?://huggingface\.co/([^/]+/[^/]+)", entry)
+    if is_address and not on_hub:
+        return {"repo_url": entry}
+    parts = name_parts(on_hub[1] if on_hub else entry, parameters)
+    return {
+        "name": titled(parts.name),
+        "organization": parts.organization and titled(parts.organization),
+        "version": parts.version,
+        "repo_url": entry if on_hub else parts.organization and _HUB + entry,
+    }
+
+
+def _former_name(config: Mapping[str, Any]) -> list[str]:
+    """The id from which the model was loaded, unless that is a path or a bare commit hash."""
     former = config.get("_name_or_path")
-    # A bare commit hash or a path says nothing about the model.
-    is_name = isinstance(former, str) and former.strip("./") and not re.search(r"\\|^/|[0-9a-f]{40}", former)
-    folder: Any = PurePosixPath(name)
-    guess = Metadata.apply_metadata_heuristic(
-        Metadata(), card, {"_name_or_path": former} if is_name else {}, folder, parameters
-    )
-    texts = {key: getattr(guess, key.replace(".", "_")) for key in _TEXTS}
-    values = {key: ",".join(value) if isinstance(value, list) else value for key, value in texts.items()}
-    return values | {key: getattr(guess, key) for key in (*_SOURCE_LISTS, *_TEXT_LISTS)}
+    if not isinstance(former, str) or former.count("/") > 1 or not former.strip("./"):
+        return []
+    return [] if re.search(r"\\|^/|/$|[0-9a-f]{40}", former) else [former]
+
+
+def _from_name(model_id: str, parameters: int) -> dict[str, str]:
+    parts = name_parts(model_id, parameters)
+    titles = {"name": titled(parts.name), "organization": titled(parts.organization or "")}
+    return {key: value for key, value in (vars(parts) | titles).items() if value}
 
 
 def _sampling_defaults(files: Files, notes: list[str]) -> dict[str, Any]:
@@ -220,7 +253,7 @@ def _override(key: str, value: object) -> tuple[str, Any]:
     if key in _TEXTS:
         joined = ",".join(texts) if texts and key == "license" else None
         return "a text", value if isinstance(value, str) else joined
-    if key in _TEXT_LISTS:
+    if key in _CARD_LISTS:
         return "a list of texts", texts
     if key in _SOURCE_LISTS:
         fits = isinstance(value, list) and all(

@@ -1,7 +1,9 @@
 """Merge lists: checking them, deriving them from ranks, and finding the tokens that they never make."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
+from contextlib import suppress
+from itertools import pairwise, repeat
+from typing import Any
 
 from ggufsmith.errors import SourceError
 from ggufsmith.vocab.vocabulary import Vocabulary, quoted
@@ -23,6 +25,19 @@ def checked_pairs(merges: object, ids: Mapping[str, int], origin: str) -> Iterat
                 "third. The merges and the vocabulary must come from the same tokenizer: save it again."
             )
         yield left, right
+
+
+def joined_merges(merges: Any, ids: Mapping[str, int], origin: str) -> list[str]:
+    """A byte-level merge list in GGUF's spelling, "a b". A sound one is checked with no loop in Python."""
+    with suppress(TypeError):
+        joined = merges if set(map(type, merges)) == {str} else list(map(" ".join, merges))
+        results = map(str.replace, joined, repeat(" "), repeat(""))
+        has_pairs = isinstance(merges, list) and set(map(str.count, joined, repeat(" "))) == {1}
+        if has_pairs and all(map(ids.__contains__, results)):
+            return list(joined)
+    # A byte-level text holds no plain space, so a merge with one can never apply.
+    pairs = checked_pairs(merges, ids, origin)
+    return [f"{left} {right}" for left, right in pairs if " " not in left + right]
 
 
 def pairs_from_ranks(ranked: Iterable[str], ids: Mapping[str, int]) -> Iterator[tuple[str, str]]:

@@ -77,7 +77,7 @@ _DEEPSEEK_LLM = (
     "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
     r"\s+$",
     _CJK_AND_HANGUL,
-    DIGIT,
+    DIGITS,  # The publisher takes them singly, to the same effect on its vocabulary.
 )
 
 

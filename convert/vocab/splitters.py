@@ -1,5 +1,6 @@
 """Names a byte-level tokenizer's splitter by its structure, and turns a name back into one."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,12 +85,22 @@ def _pattern_of(step: dict[str, Any]) -> str | None:
 def _respelled(pattern: str) -> str:
     for other, ours in _SPELLINGS:
         pattern = pattern.replace(other, ours)
-    return pattern
+    # Editors and web pages have normalised many copies of DeepSeek's list of letters.
+    return unicodedata.normalize("NFC", pattern)
 
 
 def matching(patterns: Sequence[str] | None) -> list[Splitter]:
-    wanted = tuple(map(_respelled, patterns or ()))
-    return [splitter for splitter in SPLITTERS if splitter.patterns == wanted]
+    wanted = list(map(_respelled, patterns or ()))
+    return [splitter for splitter in SPLITTERS if list(map(_respelled, splitter.patterns)) == wanted]
+
+
+def _matching_for(patterns: Sequence[str] | None, vocabulary: Vocabulary) -> list[Splitter]:
+    found = matching(patterns)
+    if found or not patterns or patterns[-1] != DIGIT:
+        return found
+    # Where no token holds two digits, it is all one whether the last step parts them.
+    joins_digits = any(len(token) > 1 and token.isascii() and token.isdigit() for token in vocabulary.ids)
+    return [] if joins_digits else matching([*patterns[:-1], DIGITS])
 
 
 def recognise(
@@ -101,7 +112,7 @@ def recognise(
     notes: list[str],
 ) -> str:
     """The name under which the engine cuts text as `steps` do."""
-    candidates = matching(patterns_of(steps))
+    candidates = _matching_for(patterns_of(steps), vocabulary)
     if not candidates:
         raise UnsupportedError(
             f"{vocabulary.origin}: llama.cpp has no pre-tokenizer known to split text as this one does "

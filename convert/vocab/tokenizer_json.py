@@ -4,7 +4,7 @@ from typing import Any
 
 from ggufsmith.errors import SourceError, UnsupportedError
 from ggufsmith.vocab import splitters
-from ggufsmith.vocab.merges import checked_pairs
+from ggufsmith.vocab.merges import checked_pairs, joined_merges
 from ggufsmith.vocab.settings import Settings, added_token, json_object
 from ggufsmith.vocab.vocabulary import (
     BYTE_LEVEL,
@@ -51,7 +51,7 @@ def read_tokenizer_json(
         _as_sentencepiece(vocabulary, model, normalizers + steps, override, notes)
         return vocabulary
 
-    vocabulary.merges = _joined(model.get("merges"), vocabulary.ids, origin)
+    vocabulary.merges = joined_merges(model.get("merges"), vocabulary.ids, origin)
     for step in normalizers:
         if step["type"] == "NFC":
             _note_nfc(vocabulary, notes)
@@ -93,7 +93,9 @@ def read_vocab_and_merges(
             f"llama.cpp can follow ({', '.join(_CLASS_SPLITTERS)}, without add_prefix_space). "
             f"Copy the model's {TOKENIZER_JSON} there. {splitters.OVERRIDE_HINT}"
         )
-    vocabulary = Vocabulary(BYTE_LEVEL, origin, ids, pre, _joined(lines, ids, files.describe(MERGES_TXT)))
+    vocabulary = Vocabulary(
+        BYTE_LEVEL, origin, ids, pre, joined_merges(lines, ids, files.describe(MERGES_TXT))
+    )
     if name in ("qwen2", "qwen35"):
         _note_nfc(vocabulary, notes)
     return vocabulary
@@ -116,12 +118,6 @@ def _bpe_model(tokenizer: dict[str, Any], origin: str) -> dict[str, Any]:
                 "Check that this is the model's own tokenizer."
             )
     return model
-
-
-def _joined(merges: object, ids: dict[str, int], origin: str) -> list[str]:
-    # A byte-level text holds no plain space, so a merge with one can never apply.
-    pairs = checked_pairs(merges, ids, origin)
-    return [f"{left} {right}" for left, right in pairs if " " not in left and " " not in right]
 
 
 def _note_nfc(vocabulary: Vocabulary, notes: list[str]) -> None:
