@@ -11,6 +11,7 @@ import numpy as np
 
 from ggufsmith import card, reading
 from ggufsmith.archs import registry
+from ggufsmith.archs.config import untied
 from ggufsmith.archs.declaration import Declared, declare
 from ggufsmith.archs.errors import Mismatch, Refused
 from ggufsmith.archs.view import Source, View
@@ -19,7 +20,7 @@ from ggufsmith.header import MetaValue
 from ggufsmith.progress import ProgressCallback
 from ggufsmith.source.checkpoint import Checkpoint, open_checkpoint
 from ggufsmith.source.stored import Stored
-from ggufsmith.vocab.build import vocabulary_metadata
+from ggufsmith.vocab.build import keep_name_loadable, vocabulary_metadata
 
 
 @dataclass(frozen=True)
@@ -94,10 +95,16 @@ def load_model(
         except GgufsmithError as further:
             raise SourceError(*dict.fromkeys(error.problems + further.problems)) from None
         raise
-    if shapes and declared.stored_tie and _same_values(*(checkpoint.tensors[n] for n in declared.stored_tie)):
+    if shapes and declared.stored_tie:
         # As in transformers, a stored head is tied only if it equals the embedding.
-        del shapes[declared.stored_tie[0]]
-        declared = declared_model(checkpoint.config, shapes, fuse_gate_up=fuse_gate_up_exps, mtp=mtp)
+        head, embedding = declared.stored_tie
+        settled = checkpoint.config
+        if _same_values(checkpoint.tensors[head], checkpoint.tensors[embedding]):
+            del shapes[head]
+        else:
+            settled = untied(settled)
+            notes.append(f"The config ties {head} to {embedding}, but they differ, so both are kept.")
+        declared = declared_model(settled, shapes, fuse_gate_up=fuse_gate_up_exps, mtp=mtp)
     notes += declared.notes
     tensors = {} if vocab_only else dict(declared.tensors)
     general = card.general_metadata(
@@ -112,6 +119,7 @@ def load_model(
     )
     keys = {"general.architecture": declared.architecture, **general, **declared.metadata}
     keys.update(vocabulary(declared))
+    keep_name_loadable(keys, notes)
     return Model(
         declared.architecture,
         keys,

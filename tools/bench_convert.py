@@ -58,7 +58,8 @@ def main() -> None:
         seconds = {side: statistics.median(cost.seconds for cost in costs[side, outtype]) for side in sides}
         peak = {side: max(cost.peak_bytes for cost in costs[side, outtype]) / 1e6 for side in sides}
         ours = seconds["ggufsmith"]
-        line = f"{outtype}: {ours:.2f} s and {peak['ggufsmith']:.0f} MB, {ours / seconds['copy']:.2f} x a copy's time"
+        line = f"{outtype}: {ours:.2f} s and {peak['ggufsmith']:.0f} MB"
+        line += f", {ours / seconds['copy']:.2f} x a copy's time"
         if args.llama_cpp:
             peer = seconds["llama.cpp"]
             line += f"; llama.cpp {peer:.1f} s and {peak['llama.cpp']:.0f} MB, so {peer / ours:.1f} x as fast"

@@ -60,13 +60,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 @contextmanager
 def progress_bar() -> Iterator[ProgressCallback]:
     """A callback that shows each stage on standard error."""
-    from tqdm import tqdm
-
     bar: Any = None
     stage = ""
     logged = time.monotonic()
 
     def draw(progress: Progress) -> None:
+        from tqdm import tqdm
+
         nonlocal bar, stage
         if bar is None or progress.stage != stage or progress.done < bar.n:
             if bar is not None:
@@ -74,7 +74,8 @@ def progress_bar() -> Iterator[ProgressCallback]:
             stage = progress.stage
             scaled = progress.unit == "B"
             name = printable(stage, keep="")
-            bar = tqdm(desc=name, initial=progress.done, unit=progress.unit, unit_scale=scaled, leave=False)
+            counts = {"initial": progress.done, "total": progress.total}
+            bar = tqdm(desc=name, unit=progress.unit, unit_scale=scaled, leave=False, **counts)
         bar.total = progress.total
         bar.update(progress.done - bar.n)
 

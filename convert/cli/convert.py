@@ -89,12 +89,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ray", metavar="ADDRESS", help="run on a Ray cluster; local starts one")
     add("--use-temp-file", "--no-lazy", action="store_true", help="accepted and not needed")
     for flag in _LACKING:
-        parser.add_argument(flag, nargs="?", const=True, dest=flag, help=argparse.SUPPRESS)
+        action = "store" if flag == "--target-model-dir" else "store_true"
+        parser.add_argument(flag, action=action, dest=flag, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
     given = vars(args)
-    if lacking := [flag for flag in _LACKING if given[flag] is not None]:
+    if lacking := [flag for flag in _LACKING if given[flag]]:
         raise UnsupportedError(
             *(f"llama.cpp's {flag} is not supported: {_LACKING[flag]}." for flag in lacking)
         )

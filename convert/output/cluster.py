@@ -80,7 +80,7 @@ class Workers:
 
 @contextlib.contextmanager
 def connected(address: str, work: Work, options: Options, notes: list[str]) -> Iterator[Workers]:
-    """Joins the cluster, or starts one for `local`. A connection that the caller has made is used and kept."""
+    """Joins the cluster, or starts one for `local`. The caller's own connection is used and kept."""
     if not work.resumable:
         raise UsageError("Ray's workers cannot read a model that is in this process's memory. Save it first.")
     if len(work.targets) == 1 and options.calibration is None:

@@ -1,0 +1,31 @@
+"""`python dying.py N SIGNAL ARGUMENTS...` converts, and sends itself the signal at its Nth call to the disk."""
+
+import itertools
+import os
+import sys
+
+from ggufsmith import system
+from ggufsmith.cli.main import convert_hf_to_gguf
+from ggufsmith.output import ledger
+
+# In a tiny model's terms.
+RECORD_EVERY_BYTES, MAX_UNRECORDED_BYTES = 500_000, 2_000_000
+
+
+def counted(call, calls, fatal, signal):
+    def wrapper(*arguments):
+        if next(calls) == fatal:
+            os.kill(os.getpid(), signal)
+        return call(*arguments)
+
+    return wrapper
+
+
+if __name__ == "__main__":
+    ledger.RECORD_EVERY_BYTES, ledger.MAX_UNRECORDED_BYTES = RECORD_EVERY_BYTES, MAX_UNRECORDED_BYTES
+    calls = itertools.count()
+    for module, name in ((system, "write_at"), (system, "sync"), (system, "reserve"), (os, "replace")):
+        setattr(module, name, counted(getattr(module, name), calls, int(sys.argv[1]), int(sys.argv[2])))
+    status = convert_hf_to_gguf(sys.argv[3:])
+    print(next(calls))
+    sys.exit(status)
