@@ -16,8 +16,7 @@ from ggufsmith.calibration.settings import CalibrationSettings
 from ggufsmith.calibration.text import load_tokens
 from ggufsmith.check.evaluate_results import Evaluation, Measurement, Score
 from ggufsmith.check.hyperparameters import check_hyperparameters
-from ggufsmith.check.verification import load_like as load_like
-from ggufsmith.check.verification import paired as paired
+from ggufsmith.check.verification import load_like, paired
 from ggufsmith.check.vocabulary import check_vocabulary
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.model import Model

@@ -2,75 +2,109 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ggufsmith import sharding
 from ggufsmith.archs.cuts import Cut
 from ggufsmith.archs.view import Shape, Source
 from ggufsmith.model import Model
 from ggufsmith.output.planes import planes
-from ggufsmith.quant.recipes.rules import layer_of
+from ggufsmith.quant.recipes.rules import is_routed, layer_of
 from ggufsmith.sizing.counting import own_layers
 from ggufsmith.sizing.results import RankMatrix, Sharding
 
 # Each output type's tensor types.
 Types = Mapping[str, Mapping[str, str]]
 
-_LOOKED_UP = re.compile(r"_embd\.|conv1d|embed_tokens")
+_NOT_MULTIPLIED = re.compile(r"_embd$|conv1d|_norm$|\.bias$")
+
+
+class _Kind(NamedTuple):
+    """Tensors that differ only in their layer and type, and so are cut alike. `name` is the first's."""
+
+    name: str
+    shape: Shape
+    cut: Cut | None
+    layers: int
+    # For each output type, how many of the tensors have each type.
+    types: Mapping[str, Counter[str]]
 
 
 def shardings(model: Model, types: Types, tps: Sequence[int], eps: Sequence[int]) -> tuple[Sharding, ...]:
     cuts = model.declared.cuts if model.declared else {}
-    # Layers repeat, so each kind of tensor is cut once.
-    kinds: dict[tuple[str, Shape, Cut | None], list[str]] = defaultdict(list)
+    groups = defaultdict(list)
     for name, view in model.tensors.items():
-        kinds[re.sub(r"^blk\.\d+\.", "", name), view.shape, cuts.get(name)].append(name)
-    shapes = {names[0]: shape for (_, shape, _), names in kinds.items()}
+        groups[_short(name), view.shape, cuts.get(name)].append(name)
     layers = own_layers(model)
+    kinds = [
+        _Kind(
+            names[0],
+            shape,
+            cut,
+            sum(layer_of(name) < layers for name in names),
+            {outtype: Counter(chosen[name] for name in names) for outtype, chosen in types.items()},
+        )
+        for (_, shape, cut), names in groups.items()
+    ]
+    # A tied embedding is multiplied too, as the head.
+    renamed = {} if "output.weight" in model.tensors else {"token_embd": "output"}
+    return tuple(_sharding(kinds, sharding.Rank(tp, ep), renamed) for tp in tps for ep in eps)
 
-    found = []
-    for tp, ep in ((tp, ep) for tp in tps for ep in eps):
-        problems = tuple(sharding.cut_problems(shapes, cuts, {}, tp, ep))
-        sizes = {} if problems else dict.fromkeys(types, 0)
-        matrices = []
-        for (kind, whole, cut), names in kinds.items():
-            problem = sharding.tp_fault(cut, "f32", tp) if cut else None
-            if sharding.is_routed(kind) and whole[0] % ep:
-                problem = problem or f"{whole[0]} experts do not divide among {ep} ranks"
-            rank = sharding.Rank() if problem else sharding.Rank(tp, ep)
-            shape = sharding.rank_view(kind, Source(kind, whole), cut, rank).shape
-            broken = {} if problem or not cut else _broken_blocks(cut, names, types, tp)
-            sizes = {
-                outtype: size
-                + sum(plane.size for name in names for plane in planes(name, shape, types[outtype][name]))
-                for outtype, size in sizes.items()
-                if outtype not in broken
-            }
-            count = sum(layer_of(name) < layers for name in names)
-            if kind == "token_embd.weight" and "output.weight" not in model.tensors:
-                kind = "output.weight"
-            if count and len(shape) > 1 and kind.endswith(".weight") and not _LOOKED_UP.search(kind):
-                matrices.append(
-                    RankMatrix(
-                        name=kind.removesuffix(".weight"),
-                        routed=sharding.is_routed(kind),
-                        layers=count,
-                        count=math.prod(shape[:-2]),
-                        n=None if problem else shape[-2],
-                        k=None if problem else shape[-1],
-                        problem=problem,
-                        broken_blocks=broken,
-                    )
+
+def _short(name: str) -> str:
+    return re.sub(r"^blk\.\d+\.|\.weight$", "", name)
+
+
+def _sharding(kinds: Sequence[_Kind], rank: sharding.Rank, renamed: Mapping[str, str]) -> Sharding:
+    cuts = {kind.name: kind.cut for kind in kinds if kind.cut}
+    problems = sharding.cut_problems({kind.name: kind.shape for kind in kinds}, cuts, {}, rank.tp, rank.ep)
+    sizes = {} if problems else dict.fromkeys(kinds[0].types, 0)
+    matrices = []
+    for kind in kinds:
+        problem = _problem(kind, rank)
+        whole = Source(kind.name, kind.shape)
+        shape = (whole if problem else sharding.rank_view(kind.name, whole, kind.cut, rank)).shape
+        broken = {} if problem else _broken_blocks(kind, rank.tp)
+        sizes = {
+            outtype: size + _size(kind.name, shape, kind.types[outtype])
+            for outtype, size in sizes.items()
+            if outtype not in broken
+        }
+        name = renamed.get(_short(kind.name), _short(kind.name))
+        if kind.layers and len(shape) > 1 and not _NOT_MULTIPLIED.search(name):
+            matrices.append(
+                RankMatrix(
+                    name=name,
+                    routed=is_routed(kind.name),
+                    layers=kind.layers,
+                    count=math.prod(shape[:-2]),
+                    n=None if problem else shape[-2],
+                    k=None if problem else shape[-1],
+                    problem=problem,
+                    broken_blocks=broken,
                 )
-        found.append(Sharding(tp=tp, ep=ep, matrices=tuple(matrices), problems=problems, rank_sizes=sizes))
-    return tuple(found)
+            )
+    return Sharding(
+        tp=rank.tp, ep=rank.ep, matrices=tuple(matrices), problems=tuple(problems), rank_sizes=sizes
+    )
 
 
-def _broken_blocks(cut: Cut, names: Sequence[str], types: Types, tp: int) -> dict[str, str]:
-    broken: dict[str, str] = {}
-    for outtype, chosen in types.items():
-        for kind in sorted({chosen[name] for name in names}):
-            if fault := sharding.tp_fault(cut, kind, tp):
-                broken.setdefault(outtype, fault)
-    return broken
+def _size(name: str, shape: Shape, types: Counter[str]) -> int:
+    return sum(count * plane.size for type, count in types.items() for plane in planes(name, shape, type))
+
+
+def _problem(kind: _Kind, rank: sharding.Rank) -> str | None:
+    if is_routed(kind.name) and kind.shape[0] % rank.ep:
+        return f"{kind.shape[0]} experts do not divide among {rank.ep} ranks"
+    return sharding.tp_fault(kind.cut, "f32", rank.tp) if kind.cut else None
+
+
+def _broken_blocks(kind: _Kind, tp: int) -> dict[str, str]:
+    return {
+        outtype: fault
+        for outtype, types in kind.types.items()
+        for type in types
+        if kind.cut and (fault := sharding.tp_fault(kind.cut, type, tp))
+    }

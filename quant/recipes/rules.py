@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 # In the order of precedence that llama-quantize gives them. Fused and latent projections count as attn_v.
 _ROLE_PATTERNS = {
@@ -25,6 +26,7 @@ class RecipeError(ValueError):
     """A recipe cannot be read. Each argument is one problem."""
 
 
+@lru_cache(maxsize=4096)
 def role_of(name: str) -> str:
     return next((role for role, pattern in _ROLE_PATTERNS.items() if pattern.search(name)), "other")
 
