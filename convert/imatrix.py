@@ -163,11 +163,13 @@ def _means(
 ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
     """Mean squared inputs, and which of the matrices saw any."""
     sums = file.read(entry.sums).reshape(shape)
-    counts = file.read(entry.counts) if isinstance(entry.counts, Run) else np.float32([entry.counts])
+    counts = (
+        file.read(entry.counts) if isinstance(entry.counts, Run) else np.array([entry.counts], np.float32)
+    )
     if counts.size not in (1, shape[0]):
         raise SourceError(f"{file.path}: {name} has {counts.size} matrices, not {shape[0]}; {_ANOTHER_MODEL}")
     with np.errstate(all="ignore"):
-        means = sums / np.where(counts > 0, counts, 1)[:, None]
+        means = np.divide(sums, np.where(counts > 0, counts, 1)[:, None], out=sums)
     if not all(np.isfinite(values).all() and values.min() >= 0 for values in (means, counts)):
         raise SourceError(
             f"{file.path}: the entry for {name} has non-finite or negative values. The model's activations "
@@ -177,7 +179,7 @@ def _means(
     if not isinstance(entry.counts, Run) and shape[0] > 1:
         # The legacy form marks an expert without data by a row of ones.
         seen &= (means != 1).any(axis=1)
-    return means, seen
+    return means, np.asarray(seen)
 
 
 def _filled(name: str, means: NDArray[np.float32], seen: NDArray[np.bool_]) -> NDArray[np.float32]:

@@ -51,7 +51,8 @@ def run(args: argparse.Namespace) -> int:
     from ggufsmith.sizing.estimating import estimate
 
     given = {key: value for key, value in vars(args).items() if key not in ("json", "list")}
-    result = estimate(**given | {key: list(itertools.chain(*given[key])) for key in ("tp", "ep")})
+    given["tp"], given["ep"] = (list(itertools.chain(*lists)) for lists in (args.tp, args.ep))
+    result = estimate(**given)
     for note in result.notes:
         console.warn(note)
     if args.json:
@@ -78,7 +79,7 @@ def _summary(result: Estimate) -> str:
 
 
 def _size_table(result: Estimate) -> str:
-    columns = {
+    columns: dict[str, Sequence[object]] = {
         "type": [each.outtype for each in result.sizes],
         "file": [console.size(each.size) for each in result.sizes],
         "bytes": [each.size if result.origin == "checkpoint" else "" for each in result.sizes],
@@ -87,7 +88,7 @@ def _size_table(result: Estimate) -> str:
         "the rest": [each.expert_size and console.size(each.other_size) for each in result.sizes],
         "fallbacks": [each.fallbacks or "" for each in result.sizes],
     }
-    shown: dict[str, Sequence[object]] = {title: cells for title, cells in columns.items() if any(cells)}
+    shown = {title: cells for title, cells in columns.items() if any(cells)}
     return console.table(list(shown), zip(*shown.values(), strict=True))
 
 
