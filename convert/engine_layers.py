@@ -100,7 +100,7 @@ class _Mapper:
         try:
             check_pair(tensor.type, self._activations)
         except QuantError as error:
-            fix = "Convert with --outtype q8align, q8_0, q4_0 or f16, and --pure if its experts' types are mixed"
+            fix = "Convert with --outtype q8align, q8_0, q4_0 or f16 (and --pure, if it mixed the types)"
             raise UnsupportedError(f"{name}: {error}. {fix}.") from None
         with reported_as(UnsupportedError, QuantError, about=name):
             if isinstance(tensor, Q8AlignTensor):
@@ -145,7 +145,8 @@ def _layer(mapper: _Mapper, index: int, parts: set[str], rank: sharding.Rank) ->
     found = (experts.count * rank.ep, experts.width * rank.tp, experts.hidden)
     if found[::2] != stated[::2] or (rank.tp > 1 and found[1] != width):
         raise SourceError(
-            f"its tensors make [experts, width, hidden] {found}, and the metadata says {stated}. Convert it again."
+            f"its tensors make [experts, width, hidden] {found}, and the metadata says {stated}. "
+            "Convert it again."
         )
     with reported_as(SourceError, QuantError):
         return Layer(experts, _routing(keys, _selection_bias(mapper.file, index)))

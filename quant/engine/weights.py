@@ -26,8 +26,8 @@ def check_pair(weights: str, activations: str | None = None) -> None:
 class ExpertWeights:
     """One projection of all experts. `shape` is [experts, rows, columns].
 
-    `data` is uint8 [experts, rows, bytes of a row]: ggml's blocks, or q8align's value plane, whose scale plane
-    is `scales`. Both may be read-only views of a mapped file.
+    `data` is uint8 [experts, rows, bytes of a row]: ggml's blocks, or q8align's value plane, whose scale
+    plane is `scales`. Both may be read-only views of a mapped file.
     """
 
     type: str

@@ -6,17 +6,17 @@
 #include "multiply_f16.h"
 
 /* From this many tokens on, transposing the weights pays. */
-static bool wants_panels(weight_type type, const batch *input) { return input->count >= (type == WEIGHTS_Q4_0 ? 7 : 7); }
+#define PANEL_TOKENS 7
 
 KERNEL void stage(weight_type type, size_t cols, const batch *input) {
     if (type == WEIGHTS_F16) return;
-    if (wants_panels(type, input)) avx2_stage_panels(type, cols, input);
+    if (input->count >= PANEL_TOKENS) avx2_stage_panels(type, cols, input);
     else avx2_stage_rows(cols, input);
 }
 
 KERNEL void multiply(const matrix *weights, const batch *input, float *out, size_t out_stride) {
     if (weights->type == WEIGHTS_F16) multiply_f16(weights, input, out, out_stride);
-    else if (wants_panels(weights->type, input)) avx2_multiply_panels(weights, input, out, out_stride);
+    else if (input->count >= PANEL_TOKENS) avx2_multiply_panels(weights, input, out, out_stride);
     else avx2_multiply_rows(weights, input, out, out_stride);
 }
 

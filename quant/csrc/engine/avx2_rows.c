@@ -1,11 +1,13 @@
-/* For a few tokens, where memory is the limit: a row at a time in address order, with a block in each lane. */
+/* For a few tokens, where memory is the limit: a row at a time, with a block in each lane. */
 #include "cpu.h"
 
 #ifdef CPU_X86
 #include "avx2_blocks.h"
 
 #define TILE_TOKENS 3
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 1024
+/* Runs of rows that are read side by side. A core keeps more loads in flight on two than on one or four. */
+#define STREAMS 2
 
 /* Eight blocks of one token, as load_blocks gives blocks i and i + 4. Missing blocks are zeros. */
 typedef struct {
@@ -145,11 +147,11 @@ INLINE void one_row(weight_type type, size_t tokens, bool odd_row, const matrix 
 INLINE void all_rows(weight_type type, size_t tokens, const matrix *weights, const token_group *input,
                             float *out, size_t out_stride) {
     const matrix local = *weights; /* stores to `out` cannot change a copy */
-    for (size_t row = 0; row < local.rows; row++) {
-        one_row(type, tokens, false, &local, row, input, out + row, out_stride);
-        if (type == WEIGHTS_Q8ALIGN) {
-            row++;
-            one_row(type, tokens, true, &local, row, input, out + row, out_stride);
+    size_t step = type == WEIGHTS_Q8ALIGN ? 2 : 1, length = round_up(local.rows, 2 * STREAMS) / STREAMS;
+    for (size_t first = 0; first < length; first += step) {
+        for (size_t row = first; row < local.rows; row += length) {
+            one_row(type, tokens, false, &local, row, input, out + row, out_stride);
+            if (type == WEIGHTS_Q8ALIGN) one_row(type, tokens, true, &local, row + 1, input, out + row + 1, out_stride);
         }
     }
 }

@@ -4,8 +4,10 @@
 
 #include <stdlib.h>
 
-/* Long enough to stay awake between the steps of a layer, short enough to leave attention its cores. */
-#define SPIN_MICROSECONDS 200
+/* Waking a thread can take longer than a whole layer, above all in a virtual machine. So a thread polls for
+   about as long as attention takes between two layers, and yields meanwhile in case that needs its core. */
+#define POLL_MICROSECONDS 3000
+#define POLLS_PER_YIELD 256
 
 typedef struct {
     /* Unclaimed items, as first << 32 | end. The owner eats from the front, so that it streams
@@ -65,8 +67,8 @@ static void work(pool *team, int self) {
 
 /* Returns once (*cell == value) is `equal`. */
 static void await(pool *team, os_signal *signal, os_atomic *cell, int64_t value, bool equal) {
-    for (int64_t deadline = os_microseconds() + SPIN_MICROSECONDS; os_microseconds() < deadline;) {
-        for (int spin = 0; spin < 32; spin++) {
+    for (int64_t deadline = os_microseconds() + POLL_MICROSECONDS; os_microseconds() < deadline; os_yield()) {
+        for (int poll = 0; poll < POLLS_PER_YIELD; poll++) {
             if ((os_load(cell) == value) == equal) return;
             os_relax();
         }

@@ -37,6 +37,7 @@ static inline void os_wait(os_signal *signal, os_lock *lock) {
 }
 static inline void os_wake_all(os_signal *signal) { WakeAllConditionVariable(signal); }
 static inline void os_relax(void) { YieldProcessor(); }
+static inline void os_yield(void) { SwitchToThread(); }
 static inline int64_t os_process(void) { return GetCurrentProcessId(); }
 
 static inline int64_t os_microseconds(void) {
@@ -96,6 +97,7 @@ static inline void os_signal_init(os_signal *signal) { pthread_cond_init(signal,
 static inline void os_signal_free(os_signal *signal) { pthread_cond_destroy(signal); }
 static inline void os_wait(os_signal *signal, os_lock *lock) { pthread_cond_wait(signal, lock); }
 static inline void os_wake_all(os_signal *signal) { pthread_cond_broadcast(signal); }
+static inline void os_yield(void) { sched_yield(); }
 static inline int64_t os_process(void) { return getpid(); }
 
 static inline void os_relax(void) {
