@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith import extras, system
+from ggufsmith import extras
 from ggufsmith.archs.view import Source
 from ggufsmith.calibration.settings import CalibrationSettings
 from ggufsmith.calibration.text import load_tokens
@@ -68,9 +68,7 @@ def evaluate(
         extras.require(module, "evaluating a file")
     from ggufsmith.check.evaluate_running import compare
 
-    reference_loss, outcomes = compare(
-        reference, models, ids, device, threads or system.usable_cores(), progress
-    )
+    reference_loss, outcomes = compare(reference, models, ids, device, threads, progress)
     return Evaluation(
         scores=tuple(map(_score, opened, outcomes)),
         source_perplexity=_perplexity(reference_loss),

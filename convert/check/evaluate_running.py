@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from ggufsmith.calibration.experts import Expert, Routing
 from ggufsmith.calibration.live import LayerStream, Observer, expert_outputs
 from ggufsmith.calibration.products import Listener, multiply
+from ggufsmith.calibration.session import streaming
 from ggufsmith.calibration.skeleton import Skeleton
-from ggufsmith.calibration.workers import Workers, workers
 from ggufsmith.errors import WeightError
 from ggufsmith.model import Model
 from ggufsmith.progress import Progress, ProgressCallback
@@ -139,18 +139,22 @@ def compare(
     files: Sequence[Model],
     ids: NDArray[np.int64],
     device: str,
-    threads: int,
+    threads: int | None,
     progress: ProgressCallback | None,
 ) -> tuple[NDArray[Any], list[Outcome | str]]:
     """The source's loss at each scored token, and each file's outcome, or where it stopped being finite."""
     report = progress or (lambda _: None)
     problems: dict[int, str] = {}
     heads = {}
-    with workers(threads) as pool:
-        stream, reference = _run(source, ids, device, pool, "source", report)
+    with streaming(Skeleton(source, device), ids, threads, hessians=False) as stream:
+        reference = _run(stream, Listener(), "the source", report)
         for index, file in enumerate(files):
+            name = f"file {index + 1} of {len(files)}"
             try:
-                heads[index] = _run(file, ids, device, pool, f"file {index + 1} of {len(files)}", report)[1]
+                skeleton = Skeleton(file, device)
+                heads[index] = _run(
+                    LayerStream(skeleton, ids, stream.workers), _Rounding(skeleton), name, report
+                )
             except WeightError as error:
                 problems[index] = _cause(error)
         targets = torch.from_numpy(ids[:, ids.shape[1] // 2 + 1 :].flatten()).to(stream.skeleton.device)
@@ -177,19 +181,15 @@ def _cause(error: WeightError) -> str:
     return str(error).partition(";")[0]
 
 
-def _run(
-    model: Model, ids: NDArray[np.int64], device: str, pool: Workers, name: str, report: ProgressCallback
-) -> tuple[LayerStream, _Head]:
-    skeleton = Skeleton(model, device)
-    listener = Listener() if name == "source" else _Rounding(skeleton)
-    stream = LayerStream(skeleton, ids, pool)
+def _run(stream: LayerStream, listener: Listener, name: str, report: ProgressCallback) -> _Head:
+    skeleton, context = stream.skeleton, stream.batches[0].shape[1]
     for done in range(len(skeleton.layers)):
         report(Progress(f"Running {name}", done, len(skeleton.layers), "layer"))
         for _ in stream.run_layer(_Applying(listener)):
             pass
-    scored = torch.cat([batch[:, ids.shape[1] // 2 : -1].flatten(0, 1) for batch in stream.head_inputs()])
+    scored = torch.cat([batch[:, context // 2 : -1].flatten(0, 1) for batch in stream.head_inputs()])
     scored = listener.inputs(skeleton.weight_name(skeleton.head), scored, True)
-    return stream, _Head(skeleton, scored.split(_TOKENS_A_GROUP))
+    return _Head(skeleton, scored.split(_TOKENS_A_GROUP))
 
 
 def _sum_bands(
