@@ -12,6 +12,7 @@ from ggufsmith.choosing import recipe_text
 from ggufsmith.errors import OutputError
 from ggufsmith.imatrix import Importance, load_importance
 from ggufsmith.model import Model
+from ggufsmith.notes import Notes
 from ggufsmith.options import Options, PathLike
 from ggufsmith.output import atomic, executor, writing
 from ggufsmith.output.units import Limits, limits_for
@@ -28,7 +29,7 @@ def plan_model(
     options: Options,
     importance: Importance | None = None,
 ) -> Plan:
-    notes = list(model.notes)
+    notes = Notes(model.notes, options.on_note)
     importance = importance or _importance(model, options, notes)
     outputs = planner.choose_outputs(model, dest, outtype, options, notes)
     outputs = [fitted_to_target(model, output, options, importance, None, notes) for output in outputs]
@@ -49,7 +50,7 @@ def convert_model(
 ) -> Result:
     """`importance` stands in for the whole of `options.imatrix`, for a caller that uses a part of it."""
     started = started or time.monotonic()
-    notes = list(model.notes)
+    notes = Notes(model.notes, options.on_note)
     importance = importance or _importance(model, options, notes)
     asked = planner.choose_outputs(model, dest, outtype, options, notes)
     calibrating = options.calibration is not None
@@ -78,8 +79,9 @@ def convert_model(
     if options.verify:
         _verify(model, work, options)
     seconds = time.monotonic() - started
-    found = tuple(dict.fromkeys(notes))
-    return Result(plan.architecture, plan.parameters, tuple(files), found, seconds, resumed, tuple(recipes))
+    return Result(
+        plan.architecture, plan.parameters, tuple(files), tuple(notes), seconds, resumed, tuple(recipes)
+    )
 
 
 def _importance(model: Model, options: Options, notes: list[str]) -> Importance | None:

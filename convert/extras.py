@@ -5,7 +5,13 @@ from typing import Any
 
 from ggufsmith.errors import UnsupportedError
 
-_EXTRAS = {"torch": "torch", "transformers": "torch", "matplotlib": "plot", "ray": "ray"}
+_EXTRAS = {
+    "torch": "torch",
+    "transformers": "torch",
+    "threadpoolctl": "torch",
+    "matplotlib": "plot",
+    "ray": "ray",
+}
 
 
 def require(module: str, feature: str) -> Any:

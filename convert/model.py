@@ -1,8 +1,10 @@
 """A model as GGUF sees it, before types and files are chosen."""
 
+import contextlib
+import gc
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,6 +47,19 @@ class Model:
     split_starts: frozenset[str] = frozenset()
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Headers and vocabularies are millions of small objects without cycles, not worth scanning."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def load_model(
     source: Any,
     *,

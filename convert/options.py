@@ -1,7 +1,7 @@
 """Everything that a caller can ask of a conversion."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -42,6 +42,7 @@ class Options:
     max_memory: int | str | None = None
     ray: str | None = None
     progress: ProgressCallback | None = None
+    on_note: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
         problems = [

@@ -114,9 +114,13 @@ def plan_work(
         big_endian=options.bigendian,
     )
     parameters = sum(view.size for view in model.tensors.values())
-    return Plan(
-        model.architecture, parameters, tuple(file.file for file in files), tuple(dict.fromkeys(notes))
-    ), work
+    for choice, _ in outputs:
+        if choice.fallbacks and not options.is_sharded:
+            size = sum(file.file.size for file in files if file.file.outtype == choice.label.lower())
+            notes.append(
+                f"With its fallbacks, {choice.label} takes {8 * size / parameters:.2f} bits per weight."
+            )
+    return Plan(model.architecture, parameters, tuple(file.file for file in files), tuple(notes)), work
 
 
 def _shares(model: Model, choice: Choice, path: Path, options: Options) -> list[tuple[Model, Path]]:

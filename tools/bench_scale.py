@@ -50,9 +50,8 @@ def throughput(label: str, model: Path, scratch: Path, *, cached: bool) -> float
     cost = measure((*CONVERT, model, "--outtype", "q4_0", "--outfile", output))
     output.unlink()
     rate = size / cost.seconds
-    print(
-        f"{label}: {size / 1e9:.1f} GB in {cost.seconds:.1f} s, {rate / 1e6:.0f} MB/s, {cost.peak_bytes / 1e6:.0f} MB"
-    )
+    speed = f"{size / 1e9:.1f} GB in {cost.seconds:.1f} s, {rate / 1e6:.0f} MB/s"
+    print(f"{label}: {speed}, in {cost.peak_bytes / 1e6:.0f} MB of memory")
     return rate
 
 

@@ -1,6 +1,7 @@
 """What the commands print. Text from a checkpoint passes through here, so it cannot steer the terminal."""
 
 import json
+import shutil
 import sys
 import time
 import unicodedata
@@ -34,6 +35,9 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
+    if sys.stderr.isatty():
+        # A progress bar may be on this line. It draws itself again below.
+        sys.stderr.write(f"\r{' ' * (shutil.get_terminal_size().columns - 1)}\r")
     _write(sys.stderr, f"warning: {text}")
 
 

@@ -114,6 +114,8 @@ def run(args: argparse.Namespace) -> int:
 
     request = {field.name: given[field.name] for field in dataclasses.fields(Request) if field.name in given}
     with console.progress_bar() as progress:
-        outcome = (api.plan if args.dry_run else api.convert)(**request, progress=progress)
+        outcome = (api.plan if args.dry_run else api.convert)(
+            **request, progress=progress, on_note=console.warn
+        )
     reports.report(outcome, tensors=args.dry_run or args.verbose, verified=args.verify)
     return 0

@@ -84,6 +84,7 @@ def run(args: argparse.Namespace) -> int:
             max_memory=args.max_memory if args.max_buffer_size is None else f"{args.max_buffer_size}MiB",
             ray=args.ray,
             progress=progress,
+            on_note=console.warn,
         )
         job = Requantization.of(args.source, dest, outtype, shared, own)
         outcome = job.plan() if args.dry_run else job.run()

@@ -5,8 +5,7 @@ from ggufsmith.plans import Plan, PlannedTensor, Result
 
 
 def report(outcome: Plan, *, tensors: bool, verified: bool = False) -> None:
-    for note in outcome.notes:
-        console.warn(note)
+    """The notes are left out: they have been shown as they arose."""
     for file in outcome.files:
         if tensors and file.tensors:
             console.say(console.table(("tensor", "shape", "type", "bytes"), map(_row, file.tensors)))

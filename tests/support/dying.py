@@ -1,4 +1,4 @@
-"""`python dying.py N SIGNAL ARGUMENTS...` converts, and sends itself the signal at its Nth call to the disk."""
+"""`python dying.py N SIGNAL ARGUMENTS...` converts, and signals itself at its Nth call to the disk."""
 
 import itertools
 import os
@@ -27,5 +27,5 @@ if __name__ == "__main__":
     for module, name in ((system, "write_at"), (system, "sync"), (system, "reserve"), (os, "replace")):
         setattr(module, name, counted(getattr(module, name), calls, int(sys.argv[1]), int(sys.argv[2])))
     status = convert_hf_to_gguf(sys.argv[3:])
-    print(next(calls))
+    sys.stdout.write(f"{next(calls)}\n")
     sys.exit(status)
