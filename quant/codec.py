@@ -3,6 +3,7 @@
 Floats are f32, f16, or bf16 held as uint16. Blocks are uint8, one row of bytes for each row of floats.
 """
 
+import math
 import os
 from typing import Any
 
@@ -42,8 +43,7 @@ def pack_into(
     `importance` weighs each column's squared error; the float types, q8_0 and the ternary types ignore it.
     With `keep_grid`, q4_0 blocks that are already 4-bit integers times a scale keep those integers.
     """
-    if type not in formats.ENCODABLE:
-        raise QuantError(f"cannot write {type}; use one of {', '.join(formats.ENCODABLE)}")
+    check_encodable(type)
     _check_pair(src, dst, type)
     if importance is not None:
         importance = checked_importance(importance, src.shape[1])
@@ -141,6 +141,11 @@ def float_type(a: NDArray[Any]) -> str:
     return _FLOAT_TYPES[a.dtype]
 
 
+def check_encodable(type: str) -> None:
+    if type not in formats.ENCODABLE:
+        raise QuantError(f"cannot write {type}; use one of {', '.join(formats.ENCODABLE)}")
+
+
 def checked_importance(importance: NDArray[Any], cols: int) -> NDArray[np.float32]:
     with np.errstate(over="ignore"):
         weights = np.ascontiguousarray(importance, np.float32)
@@ -162,7 +167,7 @@ def _float_id(a: NDArray[Any]) -> int:
 def _as_rows(a: NDArray[Any]) -> NDArray[Any]:
     if a.ndim == 2:
         return a
-    return a.reshape(int(np.prod(a.shape[:-1])), a.shape[-1] if a.ndim else 1)
+    return a.reshape(math.prod(a.shape[:-1]), a.shape[-1] if a.ndim else 1)
 
 
 def _output(out: NDArray[np.float32] | None, shape: tuple[int, ...]) -> NDArray[np.float32]:

@@ -4,12 +4,26 @@
 
 /* Numbered as in ggml. */
 enum {
-    TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q4_0 = 2, TYPE_Q4_1 = 3, TYPE_Q5_0 = 6, TYPE_Q5_1 = 7, TYPE_Q8_0 = 8,
-    TYPE_Q2_K = 10, TYPE_Q3_K = 11, TYPE_Q4_K = 12, TYPE_Q5_K = 13, TYPE_Q6_K = 14,
-    TYPE_IQ4_NL = 20, TYPE_IQ4_XS = 23, TYPE_BF16 = 30, TYPE_MXFP4 = 39,
+    TYPE_F32 = 0,
+    TYPE_F16 = 1,
+    TYPE_Q4_0 = 2,
+    TYPE_Q4_1 = 3,
+    TYPE_Q5_0 = 6,
+    TYPE_Q5_1 = 7,
+    TYPE_Q8_0 = 8,
+    TYPE_Q2_K = 10,
+    TYPE_Q3_K = 11,
+    TYPE_Q4_K = 12,
+    TYPE_Q5_K = 13,
+    TYPE_Q6_K = 14,
+    TYPE_IQ4_NL = 20,
+    TYPE_IQ4_XS = 23,
+    TYPE_BF16 = 30,
+    TYPE_MXFP4 = 39,
 };
 
-static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                      1,    13,   25,  38,  53,  69,  89,  113};
 static const int8_t MXFP4_LEVELS[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 /* What a block of 256 holds beside its codes. Weight i of sub-block s is
@@ -21,7 +35,8 @@ typedef struct {
 
 /* Every bit plane of every type is made of these: `fields` runs of `run` codes share `run` bytes, the first
  * run in the lowest bits. A plane takes the 8 / fields bits of each code that start at bit `shift`. */
-INLINE void put_plane(uint8_t *restrict bytes, const uint8_t *restrict codes, int run, int fields, int shift) {
+INLINE void put_plane(uint8_t *restrict bytes, const uint8_t *restrict codes, int run, int fields,
+                      int shift) {
     const int width = 8 / fields;
     const uint64_t mask = 0x0101010101010101u * ((1u << width) - 1);
     for (int i = 0; i < run; i += 8) {
@@ -35,7 +50,8 @@ INLINE void put_plane(uint8_t *restrict bytes, const uint8_t *restrict codes, in
 }
 
 /* The plane at bit 0 sets the codes, and later ones add their bits. */
-INLINE void get_plane(const uint8_t *restrict bytes, uint8_t *restrict codes, int run, int fields, int shift) {
+INLINE void get_plane(const uint8_t *restrict bytes, uint8_t *restrict codes, int run, int fields,
+                      int shift) {
     const int width = 8 / fields;
     for (int field = 0; field < fields; field++) {
         for (int i = 0; i < run; i++) {

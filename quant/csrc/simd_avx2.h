@@ -54,8 +54,10 @@ INLINE vf vf_swap_pairs(vf a) { return _mm256_shuffle_ps(a, a, 0x4e); }
 INLINE vf vf_swap_neighbours(vf a) { return _mm256_shuffle_ps(a, a, 0xb1); }
 
 INLINE void transpose_each_half(const vi rows[4], vi out[4]) {
-    const vi low01 = _mm256_unpacklo_epi32(rows[0], rows[1]), high01 = _mm256_unpackhi_epi32(rows[0], rows[1]);
-    const vi low23 = _mm256_unpacklo_epi32(rows[2], rows[3]), high23 = _mm256_unpackhi_epi32(rows[2], rows[3]);
+    const vi low01 = _mm256_unpacklo_epi32(rows[0], rows[1]),
+             high01 = _mm256_unpackhi_epi32(rows[0], rows[1]);
+    const vi low23 = _mm256_unpacklo_epi32(rows[2], rows[3]),
+             high23 = _mm256_unpackhi_epi32(rows[2], rows[3]);
     out[0] = _mm256_unpacklo_epi64(low01, low23);
     out[1] = _mm256_unpackhi_epi64(low01, low23);
     out[2] = _mm256_unpacklo_epi64(high01, high23);
@@ -77,13 +79,17 @@ INLINE vf vf_load_f16(const void *from) { return _mm256_cvtph_ps(load_16_bytes(f
 
 INLINE vf vf_load_bf16(const void *from) {
     /* A broadcast costs nothing beyond its load, which leaves one shuffle to widen and shift. */
-    const vi places = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,
-                                        -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
+    const vi places = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1, 0x0908, -1,
+                                        0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
     return vf_of_bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16_bytes(from)), places));
 }
 
-INLINE void vf_store_f16(void *to, vf a) { _mm_storeu_si128(to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
-INLINE void vi_store_u16(void *to, vi a) { _mm_storeu_si128(to, _mm_packus_epi32(low_half(a), high_half(a))); }
+INLINE void vf_store_f16(void *to, vf a) {
+    _mm_storeu_si128(to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+}
+INLINE void vi_store_u16(void *to, vi a) {
+    _mm_storeu_si128(to, _mm_packus_epi32(low_half(a), high_half(a)));
+}
 
 INLINE void vi_store_u8x2(void *to, vi a, vi b) {
     const vi words = _mm256_packs_epi32(a, b);

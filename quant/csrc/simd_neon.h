@@ -1,14 +1,21 @@
 /* The vector operations on 64-bit NEON, two registers a vector. simd_portable.h says what each one does. */
 #include <arm_neon.h>
 
-typedef struct { float32x4_t low, high; } vf;
-typedef struct { int32x4_t low, high; } vi;
+typedef struct {
+    float32x4_t low, high;
+} vf;
+typedef struct {
+    int32x4_t low, high;
+} vi;
 
-#define UNARY(type, operation) return (type){operation(a.low), operation(a.high)}
-#define BINARY(type, operation) return (type){operation(a.low, b.low), operation(a.high, b.high)}
+#define UNARY(type, operation) \
+    return (type) { operation(a.low), operation(a.high) }
+#define BINARY(type, operation) \
+    return (type) { operation(a.low, b.low), operation(a.high, b.high) }
 #define UNSIGNED vreinterpretq_u32_s32
 #define SIGNED vreinterpretq_s32_u32
-#define MASK(operation) return (vi){SIGNED(operation(a.low, b.low)), SIGNED(operation(a.high, b.high))}
+#define MASK(operation) \
+    return (vi) { SIGNED(operation(a.low, b.low)), SIGNED(operation(a.high, b.high)) }
 
 INLINE vf vf_set(float a) { return (vf){vdupq_n_f32(a), vdupq_n_f32(a)}; }
 INLINE vi vi_set(int32_t a) { return (vi){vdupq_n_s32(a), vdupq_n_s32(a)}; }
@@ -45,16 +52,19 @@ INLINE vf vf_fnma(vf a, vf b, vf c) {
 }
 
 INLINE vf vf_select(vi mask, vf yes, vf no) {
-    return (vf){vbslq_f32(UNSIGNED(mask.low), yes.low, no.low), vbslq_f32(UNSIGNED(mask.high), yes.high, no.high)};
+    return (vf){vbslq_f32(UNSIGNED(mask.low), yes.low, no.low),
+                vbslq_f32(UNSIGNED(mask.high), yes.high, no.high)};
 }
 
 /* Not FMIN and FMAX, which choose between zeros of opposite signs otherwise than x86 does. */
 INLINE vf vf_min(vf a, vf b) { return vf_select(vf_less(a, b), a, b); }
 INLINE vf vf_max(vf a, vf b) { return vf_select(vf_less(b, a), a, b); }
 
-#define UNSIGNED_BINARY(operation)                                   \
-    return (vi){SIGNED(operation(UNSIGNED(a.low), UNSIGNED(b.low))), \
-                SIGNED(operation(UNSIGNED(a.high), UNSIGNED(b.high)))}
+#define UNSIGNED_BINARY(operation)                                \
+    return (vi) {                                                 \
+        SIGNED(operation(UNSIGNED(a.low), UNSIGNED(b.low))),      \
+            SIGNED(operation(UNSIGNED(a.high), UNSIGNED(b.high))) \
+    }
 
 INLINE vi vi_add(vi a, vi b) { UNSIGNED_BINARY(vaddq_u32); }
 INLINE vi vi_sub(vi a, vi b) { UNSIGNED_BINARY(vsubq_u32); }
@@ -76,7 +86,8 @@ INLINE vi vi_shift_right(vi a, int bits) { return vi_shift_left(a, -bits); }
 
 INLINE unsigned vi_mask_bits(vi mask) {
     static const int32_t bits[LANES] = {1, 2, 4, 8, 16, 32, 64, 128};
-    const int32x4_t low = vandq_s32(mask.low, vld1q_s32(bits)), high = vandq_s32(mask.high, vld1q_s32(bits + 4));
+    const int32x4_t low = vandq_s32(mask.low, vld1q_s32(bits)),
+                    high = vandq_s32(mask.high, vld1q_s32(bits + 4));
     return (unsigned)vaddvq_s32(vorrq_s32(low, high));
 }
 
@@ -131,7 +142,9 @@ INLINE void vf_store_f16(void *to, vf a) {
     vst1q_u8(to, vreinterpretq_u8_f16(vcvt_high_f16_f32(vcvt_f16_f32(a.low), a.high)));
 }
 
-INLINE int16x8_t low_words(vi a) { return vuzp1q_s16(vreinterpretq_s16_s32(a.low), vreinterpretq_s16_s32(a.high)); }
+INLINE int16x8_t low_words(vi a) {
+    return vuzp1q_s16(vreinterpretq_s16_s32(a.low), vreinterpretq_s16_s32(a.high));
+}
 INLINE void vi_store_u16(void *to, vi a) { vst1q_u8(to, vreinterpretq_u8_s16(low_words(a))); }
 
 INLINE void vi_store_u8x2(void *to, vi a, vi b) {

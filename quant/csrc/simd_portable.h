@@ -1,10 +1,14 @@
 /* The vector operations in plain C: the fallback, and the definition of what the other paths compute. */
 
-typedef struct { float lane[LANES]; } vf;
-typedef struct { int32_t lane[LANES]; } vi;
+typedef struct {
+    float lane[LANES];
+} vf;
+typedef struct {
+    int32_t lane[LANES];
+} vi;
 
-#define EACH_LANE(type, value)                             \
-    type result;                                           \
+#define EACH_LANE(type, value)                              \
+    type result;                                            \
     for (int i = 0; i < LANES; i++) result.lane[i] = value; \
     return result
 
@@ -81,7 +85,9 @@ INLINE void vi_transpose(vi rows[LANES]) {
 
 INLINE vi vi_load_i8(const int8_t *from) { EACH_LANE(vi, from[i]); }
 INLINE vi vi_load_u16(const void *from) { EACH_LANE(vi, load_u16((const char *)from + 2 * i)); }
-INLINE vf vf_load_f16(const void *from) { EACH_LANE(vf, float_of_half(load_u16((const char *)from + 2 * i))); }
+INLINE vf vf_load_f16(const void *from) {
+    EACH_LANE(vf, float_of_half(load_u16((const char *)from + 2 * i)));
+}
 INLINE vf vf_load_bf16(const void *from) { return vf_of_bits(vi_shift_left(vi_load_u16(from), 16)); }
 
 INLINE void vf_store_f16(void *to, vf a) {

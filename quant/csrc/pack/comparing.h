@@ -33,15 +33,18 @@ KERNEL void compare_floats(int type, const char *source, const float *decoded, f
     FOR_FLOAT_TYPE(type, compare_group, source, decoded, to, apart);
 }
 
-KERNEL void compare_by_tiles(const Codec *codec, const Matrix *source, const Blocks *blocks, float *sums, ptrdiff_t first_col) {
+KERNEL void compare_by_tiles(const Codec *codec, const Matrix *source, const Blocks *blocks, float *sums,
+                             ptrdiff_t first_col) {
     const ptrdiff_t runs_in_row = source->cols / 32;
     float tile[TILE], decoded[TILE], found[3][TILE / 32];
     for (Window window = {0, first_col, 0, 0}; next_window(source, window_width(codec, source), &window);) {
         const int count = window.rows * window.cols, runs = window.cols / 32;
         gather_tile(source, window, tile);
-        const uint8_t *corner = blocks->data + window.row * blocks->row_stride + packed_size(codec, window.col);
+        const uint8_t *corner =
+            blocks->data + window.row * blocks->row_stride + packed_size(codec, window.col);
         for (int row = 0; row < window.rows; row++) {
-            codec->decode(corner + row * blocks->row_stride, window.cols / codec->weights, (char *)(decoded + row * window.cols));
+            codec->decode(corner + row * blocks->row_stride, window.cols / codec->weights,
+                          (char *)(decoded + row * window.cols));
         }
         pad_to_groups(tile, count);
         pad_to_groups(decoded, count);
@@ -51,7 +54,8 @@ KERNEL void compare_by_tiles(const Codec *codec, const Matrix *source, const Blo
         for (int which = 0; which < 3; which++) {
             float *to = sums + (which * source->rows + window.row) * runs_in_row + window.col / 32;
             for (int run = 0; run < runs; run++) {
-                for (int row = 0; row < window.rows; row++) to[row * runs_in_row + run] = found[which][row * runs + run];
+                for (int row = 0; row < window.rows; row++)
+                    to[row * runs_in_row + run] = found[which][row * runs + run];
             }
         }
     }
@@ -61,13 +65,15 @@ KERNEL void compare_with(const Codec *codec, Matrix source, const Blocks *blocks
     if (source.rows == 0) return;
     join_rows(codec, &source, blocks);
     const ptrdiff_t whole = has_contiguous_rows(&source) ? source.cols / GROUP * GROUP : 0;
-    const ptrdiff_t runs_in_row = source.cols / 32, group_size = packed_size(codec, GROUP), blocks_in_group = GROUP / codec->weights;
+    const ptrdiff_t runs_in_row = source.cols / 32, group_size = packed_size(codec, GROUP),
+                    blocks_in_group = GROUP / codec->weights;
     for (ptrdiff_t row = 0; row < source.rows; row++) {
         for (ptrdiff_t col = 0; col < whole; col += GROUP) {
             float decoded[GROUP];
-            codec->decode(blocks->data + row * blocks->row_stride + col / GROUP * group_size, blocks_in_group, (char *)decoded);
-            compare_floats(source.type, source.data + row * source.row_stride + col * source.col_stride, decoded,
-                           sums + row * runs_in_row + col / 32, source.rows * runs_in_row);
+            codec->decode(blocks->data + row * blocks->row_stride + col / GROUP * group_size, blocks_in_group,
+                          (char *)decoded);
+            compare_floats(source.type, source.data + row * source.row_stride + col * source.col_stride,
+                           decoded, sums + row * runs_in_row + col / 32, source.rows * runs_in_row);
         }
     }
     compare_by_tiles(codec, &source, blocks, sums, whole);

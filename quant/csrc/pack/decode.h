@@ -14,7 +14,8 @@ INLINE void store_weights(vi levels, float scale, float offset, char *to) {
 
 INLINE void expand(const void *codes, int count, int lowest, float scale, float offset, char *to) {
     for (int i = 0; i < count; i += LANES) {
-        store_weights(vi_add(vi_load_i8((const int8_t *)codes + i), vi_set(lowest)), scale, offset, to + 4 * i);
+        store_weights(vi_add(vi_load_i8((const int8_t *)codes + i), vi_set(lowest)), scale, offset,
+                      to + 4 * i);
     }
 }
 
@@ -39,12 +40,19 @@ INLINE void decode_floats(int type, const uint8_t *from, ptrdiff_t count, char *
     }
 }
 
-KERNEL void decode_f32(const uint8_t *from, ptrdiff_t count, char *to) { decode_floats(TYPE_F32, from, count, to); }
-KERNEL void decode_f16(const uint8_t *from, ptrdiff_t count, char *to) { decode_floats(TYPE_F16, from, count, to); }
-KERNEL void decode_bf16(const uint8_t *from, ptrdiff_t count, char *to) { decode_floats(TYPE_BF16, from, count, to); }
+KERNEL void decode_f32(const uint8_t *from, ptrdiff_t count, char *to) {
+    decode_floats(TYPE_F32, from, count, to);
+}
+KERNEL void decode_f16(const uint8_t *from, ptrdiff_t count, char *to) {
+    decode_floats(TYPE_F16, from, count, to);
+}
+KERNEL void decode_bf16(const uint8_t *from, ptrdiff_t count, char *to) {
+    decode_floats(TYPE_BF16, from, count, to);
+}
 
 KERNEL void decode_q8_0(const uint8_t *from, ptrdiff_t count, char *to) {
-    for (; count > 0; count--, from += 34, to += 4 * 32) expand(from + 2, 32, 0, load_half(from), NO_OFFSET, to);
+    for (; count > 0; count--, from += 34, to += 4 * 32)
+        expand(from + 2, 32, 0, load_half(from), NO_OFFSET, to);
 }
 
 /* q4_0, q4_1, q5_0 and q5_1: d, then an offset or not, then fifth bits or not, then a 4-bit plane. */
@@ -60,42 +68,56 @@ INLINE void decode_small(const uint8_t *from, ptrdiff_t count, char *to, int bit
     }
 }
 
-KERNEL void decode_q4_0(const uint8_t *from, ptrdiff_t count, char *to) { decode_small(from, count, to, 4, 0); }
-KERNEL void decode_q4_1(const uint8_t *from, ptrdiff_t count, char *to) { decode_small(from, count, to, 4, 1); }
-KERNEL void decode_q5_0(const uint8_t *from, ptrdiff_t count, char *to) { decode_small(from, count, to, 5, 0); }
-KERNEL void decode_q5_1(const uint8_t *from, ptrdiff_t count, char *to) { decode_small(from, count, to, 5, 1); }
+KERNEL void decode_q4_0(const uint8_t *from, ptrdiff_t count, char *to) {
+    decode_small(from, count, to, 4, 0);
+}
+KERNEL void decode_q4_1(const uint8_t *from, ptrdiff_t count, char *to) {
+    decode_small(from, count, to, 4, 1);
+}
+KERNEL void decode_q5_0(const uint8_t *from, ptrdiff_t count, char *to) {
+    decode_small(from, count, to, 5, 0);
+}
+KERNEL void decode_q5_1(const uint8_t *from, ptrdiff_t count, char *to) {
+    decode_small(from, count, to, 5, 1);
+}
 
 INLINE void decode_tabled(const uint8_t *plane, const int8_t table[16], float scale, char *to) {
-    for (int i = 0; i < 32; i += LANES) store_weights(vi_lookup(table, load_nibbles(plane, i)), scale, NO_OFFSET, to + 4 * i);
+    for (int i = 0; i < 32; i += LANES)
+        store_weights(vi_lookup(table, load_nibbles(plane, i)), scale, NO_OFFSET, to + 4 * i);
 }
 
 KERNEL void decode_iq4_nl(const uint8_t *from, ptrdiff_t count, char *to) {
-    for (; count > 0; count--, from += 18, to += 4 * 32) decode_tabled(from + 2, IQ4_LEVELS, load_half(from), to);
+    for (; count > 0; count--, from += 18, to += 4 * 32)
+        decode_tabled(from + 2, IQ4_LEVELS, load_half(from), to);
 }
 
 KERNEL void decode_mxfp4(const uint8_t *from, ptrdiff_t count, char *to) {
-    for (; count > 0; count--, from += 17, to += 4 * 32) decode_tabled(from + 1, MXFP4_LEVELS, mxfp4_scale(*from), to);
+    for (; count > 0; count--, from += 17, to += 4 * 32)
+        decode_tabled(from + 1, MXFP4_LEVELS, mxfp4_scale(*from), to);
 }
 
-INLINE void expand_super(const SuperScales *s, const uint8_t *codes, int size, int lowest, int has_mins, char *to) {
+INLINE void expand_super(const SuperScales *s, const uint8_t *codes, int size, int lowest, int has_mins,
+                         char *to) {
     float scales[16], offsets[16];
     for (int i = 0; i < GROUP / size; i += LANES) {
         vf_store(scales + i, vf_scale(vf_of_int(vi_load_i8(s->scales + i)), load_half(&s->d)));
-        if (has_mins) vf_store(offsets + i, vf_scale(vf_of_int(vi_load_i8(s->mins + i)), -load_half(&s->dmin)));
+        if (has_mins)
+            vf_store(offsets + i, vf_scale(vf_of_int(vi_load_i8(s->mins + i)), -load_half(&s->dmin)));
     }
     for (int i = 0; i < GROUP / size; i++) {
-        expand(codes + size * i, size, lowest, scales[i], has_mins ? offsets[i] : NO_OFFSET, to + 4 * size * i);
+        expand(codes + size * i, size, lowest, scales[i], has_mins ? offsets[i] : NO_OFFSET,
+               to + 4 * size * i);
     }
 }
 
-#define SUPER_DECODER(name, bytes, size, lowest, has_mins)                     \
+#define SUPER_DECODER(name, bytes, size, lowest, has_mins)                      \
     KERNEL void decode_##name(const uint8_t *from, ptrdiff_t count, char *to) { \
-        for (; count > 0; count--, from += bytes, to += 4 * GROUP) {           \
-            SuperScales s;                                                     \
-            uint8_t codes[GROUP];                                              \
-            get_##name(from, &s, codes);                                       \
-            expand_super(&s, codes, size, lowest, has_mins, to);               \
-        }                                                                      \
+        for (; count > 0; count--, from += bytes, to += 4 * GROUP) {            \
+            SuperScales s;                                                      \
+            uint8_t codes[GROUP];                                               \
+            get_##name(from, &s, codes);                                        \
+            expand_super(&s, codes, size, lowest, has_mins, to);                \
+        }                                                                       \
     }
 
 SUPER_DECODER(q2_k, 84, 16, 0, 1)
@@ -107,6 +129,7 @@ SUPER_DECODER(q6_k, 210, 16, -32, 0)
 KERNEL void decode_iq4_xs(const uint8_t *from, ptrdiff_t count, char *to) {
     for (; count > 0; count--, from += 136, to += 4 * GROUP) {
         const float d = load_half(from);
-        for (int i = 0; i < 8; i++) decode_tabled(from + 8 + 16 * i, IQ4_LEVELS, d * (float)iq4_xs_scale(from, i), to + 4 * 32 * i);
+        for (int i = 0; i < 8; i++)
+            decode_tabled(from + 8 + 16 * i, IQ4_LEVELS, d * (float)iq4_xs_scale(from, i), to + 4 * 32 * i);
     }
 }

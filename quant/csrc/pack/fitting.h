@@ -23,6 +23,12 @@ typedef struct {
     vf w, x, xx;
 } Totals;
 
+typedef struct {
+    Fit fit;
+    vf mean_level; /* weighted; zero unless AFFINE */
+    vf stiffness;  /* a scale that is off by e, with the offset making up for it, adds e * e times this */
+} Fitted;
+
 INLINE int trial_count(const Search *search, const SubBlocks *s) {
     return s->weighted ? search->weighted_trials : search->plain_trials;
 }
@@ -38,11 +44,12 @@ KERNEL Totals totals_of(const SubBlocks *s, int size) {
     return (Totals){vf_add(t[0].w, t[1].w), vf_add(t[0].x, t[1].x), vf_add(t[0].xx, t[1].xx)};
 }
 
-INLINE Fit try_scales(LevelKind kind, int weighted, const SubBlocks *s, const Search *search) {
+INLINE Fitted try_scales(LevelKind kind, int weighted, const SubBlocks *s, const Search *search) {
     const vf inverse = safe_inverse(extreme_of(s->low, s->high));
     vf best_scale = vf_zero(), best_gain = vf_zero();
     for (int i = 0; i < trial_count(search, s); i++) {
-        const Rounding r = rounding_by(&search->levels, vf_scale(inverse, search->trials[i].first), vf_zero());
+        const Rounding r =
+            rounding_by(&search->levels, vf_scale(inverse, search->trials[i].first), vf_zero());
         const Moments m = moments_pass(kind, weighted, s, search->levels.size, r);
         /* The error is the sum of x * x less this gain. */
         const vf scale = safe_divide(m.qx, m.qq), gain = vf_mul(scale, m.qx);
@@ -50,12 +57,12 @@ INLINE Fit try_scales(LevelKind kind, int weighted, const SubBlocks *s, const Se
         best_scale = vf_select(better, scale, best_scale);
         best_gain = vf_select(better, gain, best_gain);
     }
-    return (Fit){best_scale, vf_zero()};
+    return (Fitted){
+        {best_scale, vf_zero()}, vf_zero(), safe_divide(safe_divide(best_gain, best_scale), best_scale)};
 }
 
-/* `mean_level` gets the weighted mean of the winning levels. */
-INLINE Fit try_ranges(LevelKind kind, int weighted, const SubBlocks *s, const Search *search, const Totals *totals,
-                      vf *mean_level) {
+INLINE Fitted try_ranges(LevelKind kind, int weighted, const SubBlocks *s, const Search *search,
+                         const Totals *totals) {
     /* A min is subtracted and has no sign, so the types with integer mins have no positive offset. */
     const int has_mins = search->highest_scale > 0;
     const vf low = has_mins ? vf_min(s->low, vf_zero()) : s->low, range = vf_sub(s->high, low);
@@ -87,17 +94,13 @@ INLINE Fit try_ranges(LevelKind kind, int weighted, const SubBlocks *s, const Se
         best_gain = vf_select(better, gain, best_gain);
         best_mean_level = vf_select(better, mean_q, best_mean_level);
     }
-    *mean_level = best_mean_level;
-    return best;
+    return (Fitted){best, best_mean_level, safe_divide(safe_divide(best_gain, best.scale), best.scale)};
 }
 
-KERNEL Fit fit_scale(const SubBlocks *s, const Search *search) {
-    return search->levels.kind == TABLED ? FOR_WEIGHTING(try_scales, TABLED, s, search)
-                                         : FOR_WEIGHTING(try_scales, SYMMETRIC, s, search);
-}
-
-KERNEL Fit fit_range(const SubBlocks *s, const Search *search, const Totals *totals, vf *mean_level) {
-    return FOR_WEIGHTING(try_ranges, AFFINE, s, search, totals, mean_level);
+KERNEL Fitted fit_sub_blocks(const SubBlocks *s, const Search *search, const Totals *totals) {
+    if (search->levels.kind == AFFINE) return FOR_WEIGHTING(try_ranges, AFFINE, s, search, totals);
+    if (search->levels.kind == TABLED) return FOR_WEIGHTING(try_scales, TABLED, s, search);
+    return FOR_WEIGHTING(try_scales, SYMMETRIC, s, search);
 }
 
 /* Least squares leaves decoded weights smaller than the true ones by the share of their energy that is error,

@@ -4,9 +4,9 @@
 #define GROUP 256
 
 /* Calls function(type, ...) with the type as a constant, so that each gets a loop of its own. */
-#define FOR_FLOAT_TYPE(type, function, ...)                    \
-    ((type) == TYPE_BF16  ? function(TYPE_BF16, __VA_ARGS__)   \
-     : (type) == TYPE_F16 ? function(TYPE_F16, __VA_ARGS__)    \
+#define FOR_FLOAT_TYPE(type, function, ...)                  \
+    ((type) == TYPE_BF16  ? function(TYPE_BF16, __VA_ARGS__) \
+     : (type) == TYPE_F16 ? function(TYPE_F16, __VA_ARGS__)  \
                           : function(TYPE_F32, __VA_ARGS__))
 
 /* Whole groups of contiguous floats, and where their blocks go. */

@@ -9,7 +9,8 @@ INLINE vi lanes_on_grid(const SubBlocks *s, const Rounding *r, vi candidates) {
     for (int i = 0; i < 32 && vi_mask_bits(candidates); i++) {
         const vf scaled = vf_mul(s->x[i], r->inverse);
         const vf distance = vf_abs(vf_sub(scaled, quick_level(SYMMETRIC, r, s->x[i])));
-        candidates = vi_and(candidates, vf_less(distance, vf_fma(vf_abs(scaled), vf_set(0x1p-7f), vf_set(0x1p-10f))));
+        candidates =
+            vi_and(candidates, vf_less(distance, vf_fma(vf_abs(scaled), vf_set(0x1p-7f), vf_set(0x1p-10f))));
     }
     return candidates;
 }

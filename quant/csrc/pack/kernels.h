@@ -49,7 +49,8 @@ KERNEL int pack_matrix(const Matrix *from, const Blocks *to, const float *import
     return pack_with(&codec, *from, to, weighs ? importance : NULL);
 }
 
-KERNEL void unpack_matrix(const Blocks *from, char *to, ptrdiff_t rows, ptrdiff_t cols, ptrdiff_t row_stride) {
+KERNEL void unpack_matrix(const Blocks *from, char *to, ptrdiff_t rows, ptrdiff_t cols,
+                          ptrdiff_t row_stride) {
     const Codec *codec = &CODECS[from->type];
     for (ptrdiff_t row = 0; row < rows; row++) {
         codec->decode(from->data + row * from->row_stride, cols / codec->weights, to + row * row_stride);

@@ -1,4 +1,5 @@
-/* A group turned on its side, so that each lane holds one sub-block, and the passes that searches make over it. */
+/* A group turned on its side, so that each lane holds one sub-block, and the passes that searches make over
+ * it. */
 
 typedef enum {
     SYMMETRIC, /* scale * level, for integers from `lowest` to `highest` */
@@ -12,7 +13,8 @@ typedef struct {
     int lowest, highest;
 } Levels;
 
-/* Eight sub-blocks. A group is one of these, or two when sub-blocks are 16 long: the even ones and the odd. */
+/* Eight sub-blocks. A group is one of these, or two when sub-blocks are 16 long: the even ones and the odd.
+ */
 typedef struct {
     vf x[32];
     vf w[32]; /* importance, as a share of `top_weight`; not set unless `weighted` */
@@ -68,7 +70,8 @@ KERNEL void load_importance(const float *importance, int start, int size, SubBlo
 
 /* Returns the bits of each lane's largest magnitude. */
 KERNEL vi load_sub_blocks(const Run *run, ptrdiff_t group, int start, int size, SubBlocks *s) {
-    FOR_FLOAT_TYPE(run->type, load_sideways, run->from + group * GROUP * float_size(run->type), start, size, s->x);
+    FOR_FLOAT_TYPE(run->type, load_sideways, run->from + group * GROUP * float_size(run->type), start, size,
+                   s->x);
     vf low = s->x[0], high = s->x[0];
     vi largest = vi_set(0);
     for (int i = 0; i < size; i++) {
@@ -115,7 +118,8 @@ INLINE Rounding rounding_to(const Levels *levels, Fit fit) {
     return rounding_by(levels, inverse, vf_negate(vf_mul(fit.offset, inverse)));
 }
 
-/* A cubic that is within 0.13 of k + 1 half way between IQ4_LEVELS k and k + 1, and stays between 0 and 16. */
+/* A cubic that is within 0.13 of k + 1 half way between IQ4_LEVELS k and k + 1, and stays between 0 and 16.
+ */
 INLINE vf iq4_position(vf scaled) {
     const vf v = vf_clamp(scaled, -127.0f, 113.0f);
     const vf quadratic = vf_fma(vf_fma(v, vf_set(-1.493e-6f), vf_set(-1.203e-5f)), v, vf_set(0.08174f));
@@ -124,7 +128,8 @@ INLINE vf iq4_position(vf scaled) {
 
 INLINE vi nearest_iq4_code(vf scaled) {
     const vi below = vi_min(vf_truncate(vf_sub(iq4_position(scaled), vf_set(0.5f))), vi_set(14));
-    const vi twice_middle = vi_add(vi_lookup(IQ4_LEVELS, below), vi_lookup(IQ4_LEVELS, vi_add(below, vi_set(1))));
+    const vi twice_middle =
+        vi_add(vi_lookup(IQ4_LEVELS, below), vi_lookup(IQ4_LEVELS, vi_add(below, vi_set(1))));
     return vi_sub(below, vf_less(vf_of_int(twice_middle), vf_add(scaled, scaled)));
 }
 
@@ -137,7 +142,8 @@ INLINE vi rounded_bits(LevelKind kind, const Rounding *r, vf x) {
 
 /* For TABLED, a near tie may go the wrong way, which is good enough to compare scales. */
 INLINE vf quick_level(LevelKind kind, const Rounding *r, vf x) {
-    if (kind == TABLED) return vf_of_int(vi_lookup(IQ4_LEVELS, vf_truncate(iq4_position(vf_mul(x, r->inverse)))));
+    if (kind == TABLED)
+        return vf_of_int(vi_lookup(IQ4_LEVELS, vf_truncate(iq4_position(vf_mul(x, r->inverse)))));
     return vf_sub(vf_of_bits(rounded_bits(kind, r, x)), vf_set(ROUNDER));
 }
 
@@ -149,7 +155,9 @@ INLINE void add_moments(LevelKind kind, int weighted, const SubBlocks *s, int i,
 }
 
 INLINE Moments no_moments(void) { return (Moments){vf_zero(), vf_zero(), vf_zero()}; }
-INLINE Moments sum_of(Moments a, Moments b) { return (Moments){vf_add(a.q, b.q), vf_add(a.qq, b.qq), vf_add(a.qx, b.qx)}; }
+INLINE Moments sum_of(Moments a, Moments b) {
+    return (Moments){vf_add(a.q, b.q), vf_add(a.qq, b.qq), vf_add(a.qx, b.qx)};
+}
 
 /* Each pass keeps two sets of sums, since one would wait on its own latency. */
 INLINE Moments moments_pass(LevelKind kind, int weighted, const SubBlocks *s, int size, Rounding r) {
@@ -161,7 +169,8 @@ INLINE Moments moments_pass(LevelKind kind, int weighted, const SubBlocks *s, in
     return sum_of(even, odd);
 }
 
-INLINE vf add_error(LevelKind kind, int weighted, const SubBlocks *s, int i, const Rounding *r, Fit fit, vf sum) {
+INLINE vf add_error(LevelKind kind, int weighted, const SubBlocks *s, int i, const Rounding *r, Fit fit,
+                    vf sum) {
     const vf x = kind == AFFINE ? vf_sub(s->x[i], fit.offset) : s->x[i];
     const vf error = vf_fnma(quick_level(kind == AFFINE ? SYMMETRIC : kind, r, x), fit.scale, x);
     return vf_fma(weighted ? vf_mul(s->w[i], error) : error, error, sum);
@@ -177,7 +186,8 @@ INLINE vf error_pass(LevelKind kind, int weighted, const SubBlocks *s, const Lev
     return vf_add(even, odd);
 }
 
-INLINE Moments codes_pass(LevelKind kind, int weighted, const SubBlocks *s, const Levels *levels, Fit fit, vi *packed) {
+INLINE Moments codes_pass(LevelKind kind, int weighted, const SubBlocks *s, const Levels *levels, Fit fit,
+                          vi *packed) {
     const Rounding r = rounding_to(levels, fit);
     Moments sums[2] = {no_moments(), no_moments()};
     for (int i = 0; i < levels->size; i += 4) {
@@ -200,10 +210,11 @@ INLINE Moments codes_pass(LevelKind kind, int weighted, const SubBlocks *s, cons
 }
 
 /* Calls pass(kind, weighted, s, ...) with the first two as constants. */
-#define FOR_WEIGHTING(pass, kind, s, ...) ((s)->weighted ? pass(kind, 1, s, __VA_ARGS__) : pass(kind, 0, s, __VA_ARGS__))
-#define FOR_KIND(pass, kind, s, ...)                                     \
-    ((kind) == AFFINE   ? FOR_WEIGHTING(pass, AFFINE, s, __VA_ARGS__)    \
-     : (kind) == TABLED ? FOR_WEIGHTING(pass, TABLED, s, __VA_ARGS__)    \
+#define FOR_WEIGHTING(pass, kind, s, ...) \
+    ((s)->weighted ? pass(kind, 1, s, __VA_ARGS__) : pass(kind, 0, s, __VA_ARGS__))
+#define FOR_KIND(pass, kind, s, ...)                                  \
+    ((kind) == AFFINE   ? FOR_WEIGHTING(pass, AFFINE, s, __VA_ARGS__) \
+     : (kind) == TABLED ? FOR_WEIGHTING(pass, TABLED, s, __VA_ARGS__) \
                         : FOR_WEIGHTING(pass, SYMMETRIC, s, __VA_ARGS__))
 
 /* The weighted squared error of each sub-block under exactly this fit. */

@@ -17,7 +17,9 @@ typedef struct {
 } Window;
 
 INLINE ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
-INLINE ptrdiff_t packed_size(const Codec *codec, ptrdiff_t weights) { return weights / codec->weights * codec->bytes; }
+INLINE ptrdiff_t packed_size(const Codec *codec, ptrdiff_t weights) {
+    return weights / codec->weights * codec->bytes;
+}
 INLINE int has_contiguous_rows(const Matrix *m) { return m->col_stride == float_size(m->type); }
 
 INLINE void gather(int type, const Matrix *m, Window window, float *tile) {
@@ -26,7 +28,8 @@ INLINE void gather(int type, const Matrix *m, Window window, float *tile) {
     int done_rows = 0, done_cols = 0;
     if (col_stride == float_size(type)) {
         for (int row = 0; row < window.rows; row++) {
-            decode_floats(type, (const uint8_t *)from + row * row_stride, window.cols, (char *)(tile + row * window.cols));
+            decode_floats(type, (const uint8_t *)from + row * row_stride, window.cols,
+                          (char *)(tile + row * window.cols));
         }
         return;
     }
@@ -36,9 +39,11 @@ INLINE void gather(int type, const Matrix *m, Window window, float *tile) {
         for (int col = 0; col < done_cols; col += LANES) {
             for (int row = 0; row < done_rows; row += LANES) {
                 vi square[LANES];
-                for (int i = 0; i < LANES; i++) square[i] = vf_bits(load_floats(type, from + (col + i) * col_stride, row));
+                for (int i = 0; i < LANES; i++)
+                    square[i] = vf_bits(load_floats(type, from + (col + i) * col_stride, row));
                 vi_transpose(square);
-                for (int i = 0; i < LANES; i++) vf_store(tile + (row + i) * window.cols + col, vf_of_bits(square[i]));
+                for (int i = 0; i < LANES; i++)
+                    vf_store(tile + (row + i) * window.cols + col, vf_of_bits(square[i]));
             }
         }
     }
@@ -49,7 +54,9 @@ INLINE void gather(int type, const Matrix *m, Window window, float *tile) {
     }
 }
 
-KERNEL void gather_tile(const Matrix *m, Window window, float *tile) { FOR_FLOAT_TYPE(m->type, gather, m, window, tile); }
+KERNEL void gather_tile(const Matrix *m, Window window, float *tile) {
+    FOR_FLOAT_TYPE(m->type, gather, m, window, tile);
+}
 
 /* Steps a window, which starts with no rows, down the matrix and then across. Returns 0 at the end. */
 INLINE int next_window(const Matrix *m, int width, Window *window) {
@@ -86,7 +93,8 @@ INLINE void pad_to_groups(float *tile, int count) {
 
 /* Rows that follow each other without a gap, as floats and as blocks, become one. */
 INLINE void join_rows(const Codec *codec, Matrix *m, const Blocks *blocks) {
-    if (has_contiguous_rows(m) && m->row_stride == m->cols * m->col_stride && blocks->row_stride == packed_size(codec, m->cols)) {
+    if (has_contiguous_rows(m) && m->row_stride == m->cols * m->col_stride &&
+        blocks->row_stride == packed_size(codec, m->cols)) {
         m->cols *= m->rows;
         m->rows = 1;
     }
@@ -106,10 +114,12 @@ KERNEL int pack_by_tiles(const Codec *codec, const Matrix *from, const Blocks *t
                 memcpy(repeated + i, importance + window.col + i % window.cols, 32 * sizeof(float));
             }
         }
-        faults |= codec->encode(&(Run){(const char *)tile, TYPE_F32, groups, importance ? repeated : NULL, packed});
+        faults |=
+            codec->encode(&(Run){(const char *)tile, TYPE_F32, groups, importance ? repeated : NULL, packed});
         const ptrdiff_t size = packed_size(codec, window.cols), stride = to->row_stride;
         uint8_t *corner = to->data + window.row * stride + packed_size(codec, window.col);
-        for (int row = 0; row < window.rows; row++) copy_short(corner + row * stride, packed + row * size, size);
+        for (int row = 0; row < window.rows; row++)
+            copy_short(corner + row * stride, packed + row * size, size);
     }
     return faults;
 }
@@ -121,7 +131,8 @@ KERNEL int pack_with(const Codec *codec, Matrix from, const Blocks *to, const fl
     const ptrdiff_t groups = from.cols / GROUP;
     int faults = 0;
     for (ptrdiff_t row = 0; groups && row < from.rows; row++) {
-        const Run run = {from.data + row * from.row_stride, from.type, groups, importance, to->data + row * to->row_stride};
+        const Run run = {from.data + row * from.row_stride, from.type, groups, importance,
+                         to->data + row * to->row_stride};
         faults |= codec->encode(&run);
     }
     return faults | pack_by_tiles(codec, &from, to, importance, groups * GROUP);

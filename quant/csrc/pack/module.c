@@ -49,7 +49,8 @@ static int hold_matrix(Held *held, PyObject *array, int type, int flags, Matrix 
     return 1;
 }
 
-static int hold_blocks(Held *held, PyObject *array, int type, int flags, const Matrix *matrix, Blocks *blocks) {
+static int hold_blocks(Held *held, PyObject *array, int type, int flags, const Matrix *matrix,
+                       Blocks *blocks) {
     int weights, bytes;
     if (!require(usable[0]->block_size(type, &weights, &bytes), "no kernels for this type")) return 0;
     const Py_buffer *view = hold(held, array, flags, 2, 1);
@@ -66,7 +67,8 @@ static PyObject *pack(PyObject *module, PyObject *args) {
     const char *path;
     PyObject *floats, *packed, *weights;
     int float_type, type, keep_grid, faults;
-    if (!PyArg_ParseTuple(args, "sOiOiOp", &path, &floats, &float_type, &packed, &type, &weights, &keep_grid)) return NULL;
+    if (!PyArg_ParseTuple(args, "sOiOiOp", &path, &floats, &float_type, &packed, &type, &weights, &keep_grid))
+        return NULL;
     const Kernels *kernels = kernels_named(path);
     Held held = {.count = 0};
     Matrix from;
@@ -78,7 +80,8 @@ static PyObject *pack(PyObject *module, PyObject *args) {
     const float *importance = NULL;
     if (weights != Py_None) {
         const Py_buffer *view = hold(&held, weights, PyBUF_C_CONTIGUOUS, 1, sizeof(float));
-        if (!view || !require(view->shape[0] == from.cols, "need an importance for each column")) return release(&held, NULL);
+        if (!view || !require(view->shape[0] == from.cols, "need an importance for each column"))
+            return release(&held, NULL);
         importance = view->buf;
     }
     Py_BEGIN_ALLOW_THREADS
@@ -124,7 +127,8 @@ static PyObject *compare(PyObject *module, PyObject *args) {
     }
     const Py_buffer *view = hold(&held, sums, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE, 3, sizeof(float));
     if (!view || !require(source.cols % 32 == 0 && view->shape[0] == 3 && view->shape[1] == source.rows &&
-                              view->shape[2] == source.cols / 32, "need three sums for each 32 weights")) {
+                              view->shape[2] == source.cols / 32,
+                          "need three sums for each 32 weights")) {
         return release(&held, NULL);
     }
     Py_BEGIN_ALLOW_THREADS
@@ -135,7 +139,8 @@ static PyObject *compare(PyObject *module, PyObject *args) {
 
 static PyObject *paths(PyObject *module, PyObject *nothing) {
     (void)module, (void)nothing;
-    return usable_count == 1 ? Py_BuildValue("(s)", usable[0]->name) : Py_BuildValue("(ss)", usable[0]->name, usable[1]->name);
+    return usable_count == 1 ? Py_BuildValue("(s)", usable[0]->name)
+                             : Py_BuildValue("(ss)", usable[0]->name, usable[1]->name);
 }
 
 static PyMethodDef methods[] = {

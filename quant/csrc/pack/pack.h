@@ -32,7 +32,8 @@ typedef struct {
     int (*pack)(const Matrix *from, const Blocks *to, const float *importance, int keep_grid);
     /* `to` is f32 with contiguous rows. */
     void (*unpack)(const Blocks *from, char *to, ptrdiff_t rows, ptrdiff_t cols, ptrdiff_t row_stride);
-    /* `sums` is [3][rows][cols / 32]: the squared error, the source's sum of squares, its largest magnitude. */
+    /* `sums` is [3][rows][cols / 32]: the squared error, the source's sum of squares, its largest magnitude.
+     */
     void (*compare)(const Matrix *source, const Blocks *blocks, float *sums);
 } Kernels;
 

@@ -7,7 +7,9 @@ INLINE vf finite_inverse(vf d) {
 }
 
 /* Adding the float just under a half, then truncating, is exactly roundf. */
-INLINE vi round_away_from_zero(vf a) { return vf_truncate(vf_add(a, vf_with_sign_of(vf_set(0x1.fffffep-2f), a))); }
+INLINE vi round_away_from_zero(vf a) {
+    return vf_truncate(vf_add(a, vf_with_sign_of(vf_set(0x1.fffffep-2f), a)));
+}
 
 /* The largest magnitude in each of eight blocks of 32. */
 INLINE vf block_magnitudes(int type, const char *from) {
@@ -41,7 +43,8 @@ INLINE vf settle_ties(int type, const char *from, vf extreme, unsigned ties) {
 
 /* The value of largest magnitude in each of eight blocks of 32. */
 INLINE vf block_extremes(int type, const char *from) {
-    /* As integers, the largest signed is the top positive float, and the largest unsigned the top negative. */
+    /* As integers, the largest signed is the top positive float, and the largest unsigned the top negative.
+     */
     vi positives[LANES], negatives[LANES];
     for (int block = 0; block < LANES; block++) {
         vi x[4];
@@ -59,7 +62,8 @@ INLINE vf block_extremes(int type, const char *from) {
 
 INLINE void round_q8_0(int type, const char *from, float inverse, uint8_t *to) {
     vi levels[4];
-    for (int i = 0; i < 4; i++) levels[i] = round_away_from_zero(vf_scale(load_floats(type, from, 8 * i), inverse));
+    for (int i = 0; i < 4; i++)
+        levels[i] = round_away_from_zero(vf_scale(load_floats(type, from, 8 * i), inverse));
     vi_store_i8x4(to, levels[0], levels[1], levels[2], levels[3]);
 }
 
@@ -69,12 +73,14 @@ INLINE void round_q4_0(int type, const char *from, float inverse, float offset, 
         const vf scaled = vf_scale(load_floats(type, from, 8 * i), inverse);
         codes[i] = vi_min(vf_truncate(vf_add(scaled, vf_set(offset))), vi_set(15));
     }
-    vi_store_u8x2(to, vi_or(codes[0], vi_shift_left(codes[2], 4)), vi_or(codes[1], vi_shift_left(codes[3], 4)));
+    vi_store_u8x2(to, vi_or(codes[0], vi_shift_left(codes[2], 4)),
+                  vi_or(codes[1], vi_shift_left(codes[3], 4)));
 }
 
 /* The reference writes codes of 0 under a scale too small to invert, and of 8 under a scale of zero. */
 INLINE vf q4_0_offset(vf d, vf inverse) {
-    return vf_keep(vi_or(vf_less(vf_zero(), vf_abs(inverse)), vi_equal(vf_magnitude_bits(d), vi_set(0))), vf_set(8.5f));
+    return vf_keep(vi_or(vf_less(vf_zero(), vf_abs(inverse)), vi_equal(vf_magnitude_bits(d), vi_set(0))),
+                   vf_set(8.5f));
 }
 
 /* Scales are found for this many blocks before any is used, so that nothing waits for a division. */
@@ -92,7 +98,8 @@ INLINE int round_blocks(int type, int to_type, const Run *run) {
         for (int block = 0; block < count; block += LANES) {
             const char *group = from + block * block_size;
             const vf top = to_type == TYPE_Q8_0 ? block_magnitudes(type, group) : block_extremes(type, group);
-            const vf d = vf_div(top, vf_set(to_type == TYPE_Q8_0 ? 127.0f : -8.0f)), inverse = finite_inverse(d);
+            const vf d = vf_div(top, vf_set(to_type == TYPE_Q8_0 ? 127.0f : -8.0f)),
+                     inverse = finite_inverse(d);
             largest = vi_max(largest, vf_magnitude_bits(top));
             largest_scale = vi_max(largest_scale, vf_magnitude_bits(d));
             vf_store_f16(halves + block, d);
@@ -109,4 +116,6 @@ INLINE int round_blocks(int type, int to_type, const Run *run) {
 }
 
 KERNEL int encode_q8_0(const Run *run) { return FOR_FLOAT_TYPE(run->type, round_blocks, TYPE_Q8_0, run); }
-KERNEL int encode_reference_q4_0(const Run *run) { return FOR_FLOAT_TYPE(run->type, round_blocks, TYPE_Q4_0, run); }
+KERNEL int encode_reference_q4_0(const Run *run) {
+    return FOR_FLOAT_TYPE(run->type, round_blocks, TYPE_Q4_0, run);
+}

@@ -1,7 +1,7 @@
 /* What each type searches. Trials were picked greedily, each the one that lowered the error of real weights
  * most beside those before it. The first is plain rounding, so weights that are on a type's grid stay there. */
 
-static const Trial THREE_BIT_TRIALS[] = {{-4.0f, 0}, {-4.6f, 0}, {-3.2f, 0}, {-3.7f, 0}, {-5.4f, 0}, {4.2f, 0}, {-2.9f, 0}, {-4.3f, 0}};
+static const Trial THREE_BIT_TRIALS[] = {{-4.0f, 0}, {-4.6f, 0}, {-3.2f, 0}, {-3.7f, 0}, {-5.4f, 0}, {4.2f, 0}, {-2.9f, 0}, {-4.3f, 0}, {-4.9f, 0}, {-3.4f, 0}};
 
 static const Trial FOUR_BIT_TRIALS[] = {
     {-8.0f, 0}, {-8.6f, 0}, {-7.1f, 0}, {-9.2f, 0}, {-8.3f, 0}, {-7.7f, 0},
@@ -41,7 +41,7 @@ static const Trial FIVE_BIT_RANGES[] = {
 };
 
 static const Search Q2_K_SEARCH = {{AFFINE, 16, 0, 3}, TWO_BIT_RANGES, 5, 10, 0, 15, 0.8f, 0.5f};
-static const Search Q3_K_SEARCH = {{SYMMETRIC, 16, -4, 3}, THREE_BIT_TRIALS, 4, 8, -32, 31, 0.8f, 0.5f};
+static const Search Q3_K_SEARCH = {{SYMMETRIC, 16, -4, 3}, THREE_BIT_TRIALS, 4, 10, -32, 31, 0.8f, 0.5f};
 static const Search Q4_K_SEARCH = {{AFFINE, 32, 0, 15}, FOUR_BIT_RANGES, 10, 18, 0, 63, 0.8f, 0.5f};
 static const Search Q5_K_SEARCH = {{AFFINE, 32, 0, 31}, FIVE_BIT_RANGES, 10, 18, 0, 63, 0.8f, 0.5f};
 static const Search Q6_K_SEARCH = {{SYMMETRIC, 16, -32, 31}, SIX_BIT_TRIALS, 8, 12, -128, 127, 0.8f, 0.5f};

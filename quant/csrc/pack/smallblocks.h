@@ -6,28 +6,30 @@ INLINE Fit from_reachable_end(Fit fit, int highest) {
     return select_fit(vf_less(vf_set(F16_LARGEST), vf_abs(fit.offset)), reversed, fit);
 }
 
-KERNEL int search_small_blocks(const Run *run, ptrdiff_t group, const Search *search, Fit *fit, uint8_t *codes) {
+KERNEL int search_small_blocks(const Run *run, ptrdiff_t group, const Search *search, Fit *fit,
+                               uint8_t *codes) {
     SubBlocks s;
     const int faults = searchable_fault(load_sub_blocks(run, group, 0, 32, &s));
     if (faults) return faults;
     const Totals totals = totals_of(&s, 32);
-    vf mean_level;
-    *fit = search->levels.kind == AFFINE
-               ? from_reachable_end(fit_range(&s, search, &totals, &mean_level), search->levels.highest)
-               : fit_scale(&s, search);
-    if (f16_range_fault(vi_max(vf_magnitude_bits(fit->scale), vf_magnitude_bits(fit->offset)))) return FAULT_RANGE;
+    *fit = fit_sub_blocks(&s, search, &totals).fit;
+    if (search->levels.kind == AFFINE) *fit = from_reachable_end(*fit, search->levels.highest);
+    if (f16_range_fault(vi_max(vf_magnitude_bits(fit->scale), vf_magnitude_bits(fit->offset))))
+        return FAULT_RANGE;
     *fit = (Fit){vf_round_to_f16(fit->scale), vf_round_to_f16(fit->offset)};
     vi packed[LANES];
     const Moments m = round_to_codes(&s, &search->levels, *fit, packed);
     store_codes(packed, codes);
-    const vf factor = unshrinking(search, &s, totals.xx, vf_fma(fit->scale, m.qx, vf_mul(fit->offset, totals.x)));
+    const vf factor =
+        unshrinking(search, &s, totals.xx, vf_fma(fit->scale, m.qx, vf_mul(fit->offset, totals.x)));
     *fit = (Fit){within_f16(vf_mul(fit->scale, factor)), within_f16(vf_mul(fit->offset, factor))};
     return 0;
 }
 
 /* The layouts are those that decode_small reads. */
 KERNEL int encode_small(const Run *run, const Search *search) {
-    const int has_offset = search->levels.kind == AFFINE, five_bits = search->levels.highest - search->levels.lowest == 31;
+    const int has_offset = search->levels.kind == AFFINE,
+              five_bits = search->levels.highest - search->levels.lowest == 31;
     const int fifth_bits = has_offset ? 4 : 2, plane = fifth_bits + (five_bits ? 4 : 0), bytes = plane + 16;
     int faults = 0;
     for (ptrdiff_t group = 0; group < run->groups; group++) {
@@ -50,7 +52,9 @@ KERNEL int encode_small(const Run *run, const Search *search) {
     return faults;
 }
 
-KERNEL int encode_q4_0(const Run *run) { return run->importance ? encode_small(run, &Q4_0_SEARCH) : encode_reference_q4_0(run); }
+KERNEL int encode_q4_0(const Run *run) {
+    return run->importance ? encode_small(run, &Q4_0_SEARCH) : encode_reference_q4_0(run);
+}
 KERNEL int encode_q4_1(const Run *run) { return encode_small(run, &Q4_1_SEARCH); }
 KERNEL int encode_q5_0(const Run *run) { return encode_small(run, &Q5_0_SEARCH); }
 KERNEL int encode_q5_1(const Run *run) { return encode_small(run, &Q5_1_SEARCH); }
@@ -74,14 +78,16 @@ INLINE vf mxfp4_error(const SubBlocks *s, vi exponent) {
     vf sums[2] = {vf_zero(), vf_zero()};
     for (int i = 0; i < 32; i += 2) {
         for (int j = 0; j < 2; j++) {
-            const vf magnitude = vf_abs(vf_mul(s->x[i + j], inverse)), error = vf_sub(magnitude, nearest_e2m1(magnitude));
+            const vf magnitude = vf_abs(vf_mul(s->x[i + j], inverse)),
+                     error = vf_sub(magnitude, nearest_e2m1(magnitude));
             sums[j] = vf_fma(s->weighted ? vf_mul(s->w[i + j], error) : error, error, sums[j]);
         }
     }
     return vf_add(sums[0], sums[1]);
 }
 
-/* The usual exponent puts the largest magnitude between 4 and 8, which may clip it. Its neighbours compete. */
+/* The usual exponent puts the largest magnitude between 4 and 8, which may clip it. Its neighbours compete.
+ */
 INLINE vi mxfp4_exponent(const SubBlocks *s, vi largest) {
     const int highest_finite = 252;
     const vi usual = vi_max(vi_sub(vi_shift_right(largest, 23), vi_set(2)), vi_set(0));
@@ -90,7 +96,8 @@ INLINE vi mxfp4_exponent(const SubBlocks *s, vi largest) {
     for (int step = 1; step >= -1; step -= 2) {
         const vi exponent = vi_clamp(vi_add(usual, vi_set(step)), 0, highest_finite);
         const vf error = vf_scale(mxfp4_error(s, exponent), step > 0 ? 4.0f : 0.25f);
-        const vi better = vi_and(vf_less(error, least_error), vi_equal(exponent, vi_add(usual, vi_set(step))));
+        const vi better =
+            vi_and(vf_less(error, least_error), vi_equal(exponent, vi_add(usual, vi_set(step))));
         best = vi_add(best, vi_and(better, vi_sub(exponent, best)));
         least_error = vf_select(better, error, least_error);
     }
