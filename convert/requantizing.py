@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,6 +58,7 @@ def quantize_file(
     threads: int | None = None,
     max_memory: int | str | None = None,
     progress: ProgressCallback | None = None,
+    on_note: Callable[[str], None] | None = None,
 ) -> Result:
     """Writes a GGUF file, whole or split, in other types, as llama-quantize does.
 
@@ -75,6 +76,7 @@ def quantize_file(
         threads=threads,
         max_memory=max_memory,
         progress=progress,
+        on_note=on_note,
     )
     own = GgufOptions(
         allow_requantize=allow_requantize,
