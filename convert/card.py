@@ -85,7 +85,7 @@ def general_metadata(
 ) -> dict[str, Any]:
     """`parameter_counts` is (total, shared, per expert, experts); all zero when no tensor is written."""
     # Only the repository's own name counts, so that a hub id and its download give the same file.
-    name = name or (hub_id or "model").rpartition("/")[2]
+    name = _encodable(name) or (hub_id or "model").rpartition("/")[2]
     values = _sampling_defaults(files, notes)
     for model_id in (name, *_former_name(config)):
         values |= _from_name(model_id, parameter_counts[0])
@@ -115,7 +115,13 @@ def _encodable(value: Any) -> Any:
     """A folder's name, or an escape in YAML or JSON, can hold what UTF-8 cannot."""
     if isinstance(value, list):
         return [_encodable(item) for item in value]
-    return _SURROGATES.sub("\ufffd", value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    try:
+        # Under an ASCII locale, Python hands over the bytes of a UTF-8 name as surrogates.
+        return value.encode(errors="surrogateescape").decode(errors="replace")
+    except UnicodeEncodeError:
+        return _SURROGATES.sub("\ufffd", value)
 
 
 def _read_card(files: Files, notes: list[str]) -> dict[str, Any]:

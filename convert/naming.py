@@ -41,6 +41,10 @@ def _default_name(general: Mapping[str, Any], ftype: str, vocab_only: bool) -> s
     stem = "-".join(parts).encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
     if _WINDOWS_DEVICE.match(stem):
         stem = stem.replace(".", "-", 1)
+    try:
+        os.fsencode(stem)
+    except UnicodeEncodeError:
+        stem = os.fsdecode(stem.encode())  # The locale lacks a letter, so name the file in UTF-8.
     return f"{stem}-{'vocab' if vocab_only else ftype.upper()}.gguf"
 
 

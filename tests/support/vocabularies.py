@@ -47,7 +47,7 @@ def _trained_bpe(by_digit):
 
 
 def bpe(*steps, ignore_merges=False, by_digit=False):
-    """Trained on unsplit text, so that its merges cross every boundary and a wrong splitter changes the ids."""
+    """Trained on unsplit text, so its merges cross every boundary and a wrong splitter changes the ids."""
     tokenizer = Tokenizer.from_str(_trained_bpe(by_digit))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(steps)) if steps else byte_level(use_regex=True)
     tokenizer.model.ignore_merges = ignore_merges

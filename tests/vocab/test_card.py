@@ -46,7 +46,7 @@ model-index:
 ---
 Text.
 """,
-    "named": "---\nmodel_name: My Model\nmodel_creator: Me\nmodel_type: mine\nlicense: [mit, cc]\nurl: u\n---\n",
+    "named": "---\nmodel_name: A B\nmodel_creator: Me\nmodel_type: mine\nlicense: [mit, cc]\nurl: u\n---\n",
 }
 
 

@@ -67,7 +67,6 @@ def test_round_trip(source, tmp_path):
         "model",
         "pre",
         "tokens",
-        "token_type",
         "merges",
         "bos_token_id",
         "eos_token_id",
@@ -75,6 +74,8 @@ def test_round_trip(source, tmp_path):
         "normalizer.nfc",
     ):
         assert again[key] == first[key], key
+    # As in llama.cpp's converter, the unknown token turns into a control token once the settings list it.
+    assert again["token_type"] == [3 if kind == 2 else kind for kind in first["token_type"]]
     assert again.stops() == first.stops()
     assert again.metadata["tokenizer.chat_template.rag"] == "R"
 

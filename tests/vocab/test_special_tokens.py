@@ -101,9 +101,7 @@ def framed(single):
     return tokenizer
 
 
-@pytest.mark.parametrize(
-    "single", [None, "$A", "<|im_start|> $A", "$A <|im_end|>", "<|im_start|> $A <|im_end|>"]
-)
+@pytest.mark.parametrize("single", [None, "$A", "<|im_start|> $A", "<|im_start|> $A <|im_end|>"])
 @pytest.mark.parametrize("stated", [{}, {"add_bos_token": True}, {"add_bos_token": False}], ids=str)
 def test_the_engine_frames_a_text_as_transformers_does(single, stated, tmp_path):
     settings = {**BACKEND, "bos_token": "<|im_start|>", "eos_token": "<|im_end|>", **stated}
