@@ -103,29 +103,28 @@ def _workers(
 
 
 def _calibrated(
-    model: Model, outputs: Sequence[Output], options: Options, solve_map: Any, notes: list[str]
+    model: Model, asked: Sequence[Output], options: Options, solve_map: Any, notes: list[str]
 ) -> Iterator[tuple[Plan, Work, list[Output]]]:
-    """Each output's work, over solved tensors. These stay on disk until the output is written."""
-    from ggufsmith.calibration.run import calibrated
+    """Each output's work, over tensors that one pass has solved. These stay on disk until all is written."""
+    from ggufsmith.calibration.run import calibrated_together
 
-    settings = calibration_settings(options)
-    for asked in outputs:
-        folder = asked.path.absolute().with_name(asked.path.name + ".calibration")
-        output = fitted_to_target(model, asked, options, None, folder, notes)
-        solved = calibrated(
-            model,
-            output.choice.types,
-            settings,
-            folder,
-            threads=options.threads,
-            solve_map=solve_map,
-            progress=options.progress,
-            notes=notes,
-        )
-        plan, work = planner.plan_work(solved, [output], options, None, notes)
+    folder = asked[0].path.absolute().with_name(asked[0].path.name + ".calibration")
+    outputs = [fitted_to_target(model, output, options, None, folder, notes) for output in asked]
+    solved = calibrated_together(
+        model,
+        [output.choice.types for output in outputs],
+        calibration_settings(options),
+        folder,
+        threads=options.threads,
+        solve_map=solve_map,
+        progress=options.progress,
+        notes=notes,
+    )
+    for rounded, output in zip(solved, outputs, strict=True):
+        plan, work = planner.plan_work(rounded, [output], options, None, notes)
         require_within_target(plan, options)
         yield plan, work, [output]
-        shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _save_recipe(output: Output) -> Path:

@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ggufsmith import card, reading
 from ggufsmith.archs import registry
 from ggufsmith.archs.config import untied
 from ggufsmith.archs.declaration import Declared, declare
 from ggufsmith.archs.errors import Mismatch, Refused
-from ggufsmith.archs.view import Source, View
+from ggufsmith.archs.view import View
 from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError
 from ggufsmith.header import MetaValue
 from ggufsmith.progress import ProgressCallback
@@ -114,7 +112,7 @@ def load_model(
         # As in transformers, a stored head is tied only if it equals the embedding.
         head, embedding = declared.stored_tie
         settled = checkpoint.config
-        if _same_values(checkpoint.tensors[head], checkpoint.tensors[embedding]):
+        if reading.same_values(checkpoint.tensors[head], checkpoint.tensors[embedding]):
             del shapes[head]
         else:
             settled = untied(settled)
@@ -162,14 +160,6 @@ def declared_model(
         raise SourceError(*error.args) from None
     except Refused as error:
         raise UnsupportedError(*error.args) from None
-
-
-def _same_values(first: Stored, second: Stored) -> bool:
-    view = Source("tensor", first.shape)
-    return first is second or all(
-        np.array_equal(*(reading.read_f32(view, {view.name: tensor}, box) for tensor in (first, second)))
-        for box in reading.tiles(view)
-    )
 
 
 def _parameter_counts(tensors: Mapping[str, View]) -> tuple[int, int, int, int]:

@@ -142,7 +142,9 @@ def _path(model: Model, dest: PathLike | None, label: str, *, several: bool) -> 
         if not is_folder and not any(placeholder in text for placeholder in _FTYPE_PLACEHOLDERS):
             dest = text.removesuffix(".gguf") + "-{ftype}.gguf"
     folder = checkpoint.folder if checkpoint and checkpoint.folder else Path()
-    return naming.output_path(dest, folder, model.metadata, label, vocab_only=not model.tensors)
+    return naming.output_path(
+        None if dest is None else os.fspath(dest), folder, model.metadata, label, vocab_only=not model.tensors
+    )
 
 
 def _on_q4_0_grid(model: Model, jobs: Sequence[Job]) -> bool:

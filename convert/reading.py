@@ -44,6 +44,17 @@ def read_f32(
     return _widened(read(view, stored, box, scratch))
 
 
+def same_values(first: Stored, second: Stored) -> bool:
+    """Stops at the first tile that differs."""
+    if first is second or first.shape != second.shape:
+        return first is second
+    view = Source("tensor", first.shape)
+    return all(
+        np.array_equal(read_f32(view, {view.name: first}, box), read_f32(view, {view.name: second}, box))
+        for box in tiles(view)
+    )
+
+
 def spans(view: View, stored: Mapping[str, Stored], box: Box) -> Iterator[Span]:
     """The source bytes that reading the box touches, in the order that it touches them."""
     for name, start, stop in _source_rows(view, box):

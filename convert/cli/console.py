@@ -78,8 +78,14 @@ def progress_bar() -> Iterator[ProgressCallback]:
             stage = progress.stage
             scaled = progress.unit == "B"
             name = printable(stage, keep="")
-            counts = {"initial": progress.done, "total": progress.total}
-            bar = tqdm(desc=name, unit=progress.unit, unit_scale=scaled, leave=False, **counts)
+            bar = tqdm(
+                desc=name,
+                unit=progress.unit,
+                unit_scale=scaled,
+                leave=False,
+                total=progress.total,
+                initial=progress.done,
+            )
         bar.total = progress.total
         bar.update(progress.done - bar.n)
 
