@@ -1,5 +1,6 @@
 """Which activations feed which GGUF matrix, and in what order of columns, as the declaration implies."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -28,6 +29,7 @@ class Wiring:
         self._skeleton = skeleton
         self._protected = protected_types(skeleton.model)
         self._columns: dict[str, NDArray[np.intp] | None] = {}
+        self._rows: dict[str, NDArray[np.intp]] = {}
 
     def tensors_of(self, parameter: str) -> list[str]:
         """A tensor joined from several parameters counts for the first, so that no token is seen twice."""
@@ -47,21 +49,32 @@ class Wiring:
     def columns(self, tensor: str, along_rows: bool) -> NDArray[np.intp] | None:
         """For each column of the tensor, which of its parameter's inputs it multiplies. None if none does."""
         if tensor not in self._columns:
-            self._columns[tensor] = _input_indices(self._skeleton.tensors[tensor], along_rows)
+            view = self._skeleton.tensors[tensor]
+            found = _probe(view, ((0, 1), (0, view.shape[-1])), along_rows)
+            self._columns[tensor] = found if np.array_equal(np.sort(found), np.arange(len(found))) else None
         return self._columns[tensor]
 
+    def rows(self, tensor: str, along_rows: bool) -> NDArray[np.intp]:
+        """For each row of the tensor, which it gives of the outputs of its parameters, end to end."""
+        if tensor not in self._rows:
+            view = self._skeleton.tensors[tensor]
+            self._rows[tensor] = _probe(view, ((0, view.shape[-2]), (0, 1)), not along_rows)
+        return self._rows[tensor]
 
-def _input_indices(view: View, along_rows: bool) -> NDArray[np.intp] | None:
-    """Reads the view's first row from a parameter in which each element is the index of its input."""
 
-    def indices(leaf: Source, start: int, stop: int) -> NDArray[np.float32]:
+def _probe(view: View, box: reading.Box, by_column: bool) -> NDArray[np.intp]:
+    """Reads the box from parameters whose elements are the numbers of their own columns, or else rows."""
+    leaves = {leaf.name: leaf.shape[-2] for leaf in view.leaves()}
+    # The rows of several parameters are numbered one after the other.
+    firsts = dict(zip(leaves, itertools.accumulate(leaves.values(), initial=0), strict=False))
+
+    def numbers(leaf: Source, start: int, stop: int) -> NDArray[np.float32]:
         shape = (stop - start, leaf.shape[-1])
-        own = np.arange(shape[1]) if along_rows else np.arange(start, stop)[:, None] % leaf.shape[-2]
-        return np.broadcast_to(own.astype(np.float32), shape)
+        rows = np.arange(start, stop)[:, None] % leaf.shape[-2] + firsts[leaf.name]
+        return np.broadcast_to((np.arange(shape[1]) if by_column else rows).astype(np.float32), shape)
 
-    first_row = (*[(0, 1)] * (len(view.shape) - 1), (0, view.shape[-1]))
-    found = reading.gather(_unmapped(view), first_row, indices).ravel().astype(np.intp)
-    return found if np.array_equal(np.sort(found), np.arange(len(found))) else None
+    first_matrix = [(0, 1)] * (len(view.shape) - 2)
+    return reading.gather(_unmapped(view), (*first_matrix, *box), numbers).ravel().astype(np.intp)
 
 
 def _unmapped(view: View) -> View:

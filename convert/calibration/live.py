@@ -35,8 +35,8 @@ class Observer:
     def finish_batch(self, listener: Any) -> None:
         """Called in the batches' order, and twice a batch if the layer has routed experts."""
 
-    def start_experts(self, routing: Routing) -> None:
-        """All tokens have been routed."""
+    def finish_experts(self, mixed: tuple[Any, ...]) -> None:
+        """The routed experts' weighted sum, a batch each."""
 
     def run_expert(self, expert: Expert, routing: Routing) -> tuple[Any, Any]:
         """The expert's outputs for its tokens, and anything for `run_layer` to yield."""
@@ -101,7 +101,7 @@ class LayerStream:
         renumbered = torch.from_numpy(indices.reshape(ids.shape)).to(skeleton.device)
         self.batches = list(renumbered.split(max(1, _TOKENS_A_BATCH // ids.shape[1])))
         self.results: list[Any] = [None] * len(self.batches)
-        self._table = self._embedding_rows(used)
+        self.table = self._embedding_rows(used)
         self._current = threading.local()
         apart = (*skeleton.layers, skeleton.embedding, skeleton.head)
         elsewhere = {name for module in apart for name in skeleton.names_in(module)}
@@ -153,7 +153,7 @@ class LayerStream:
 
     def _forward(self, batch: int, forwards: dict[Any, Callable[..., Any]]) -> Any:
         skeleton = self.skeleton
-        assign(skeleton.embedding, "weight", self._table)
+        assign(skeleton.embedding, "weight", self.table)
         skeleton.embedding.padding_idx = None
         finished = dict.fromkeys(skeleton.layers[: self.next_layer], lambda *_, **__: self.results[batch])
         with replaced(finished | forwards):
@@ -213,7 +213,6 @@ class LayerStream:
         routing = Routing(*(torch.cat([visit.routed[part] for visit in visits]) for part in range(3)))
         for visit in visits:
             visit.routed = ()
-        observer.start_experts(routing)
 
         def run(index: int) -> tuple[Any, Any, Any]:
             outputs, found = observer.run_expert(experts.load(index), routing)
@@ -224,5 +223,6 @@ class LayerStream:
         for tokens, outputs, found in self.workers.map(run, range(experts.count)):
             mixed.index_add_(0, tokens, outputs)
             yield found
+        observer.finish_experts(mixed.split(sizes))
         for visit, part in zip(visits, mixed.split(sizes), strict=True):
             visit.mixed = part

@@ -3,110 +3,145 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
 from ggufsmith import reading
 from ggufsmith.calibration.coverage import Tally
 from ggufsmith.calibration.feeds import Wiring
+from ggufsmith.calibration.guides import COUPLED_ROWS, Guide, guided_hessian
 from ggufsmith.calibration.live import LayerStream
+from ggufsmith.calibration.session import Session
 from ggufsmith.calibration.solving import EMBEDDING, Blocks, Job, Rows, run_job
 from ggufsmith.calibration.statistics import Statistic, layer_statistics
-from ggufsmith.calibration.store import Journal, Store
+from ggufsmith.calibration.store import BlockFiles, Journal, Survey, locked_store
 from ggufsmith.choosing import model_count
+from ggufsmith.output import atomic
+from ggufsmith.progress import Progress
 from ggufsmith.quant.feedback.factoring import factor
-from ggufsmith.quant.feedback.grids import GRIDS
+from ggufsmith.quant.feedback.grids import GRIDS, Floats
+from ggufsmith.quant.recipes.rules import is_routed, layer_of
 
 SolveMap = Callable[[Callable[[Job], list[Blocks]], Iterable[Job]], Iterable[list[Blocks]]]
+# The types to give each tensor.
+Wanted = Mapping[str, tuple[str, ...]]
 
 # Beyond this many weights a matrix is cut into jobs that share one factor.
 _JOB_WEIGHTS = 1 << 22
-_LEAST_JOB_ROWS = 512
 
 
-def damping_for(statistic: Statistic) -> float:
-    """The fewer the tokens, the less their chance correlations are to be trusted."""
-    if statistic.feed.tensors == (EMBEDDING,):
-        # A tied head is also looked up, and there every direction of error counts.
-        return 0.3
-    return 0.01 + 0.25 * len(statistic.moments) / statistic.tokens
+def round_model(
+    session: Session, wanted: Wanted, folder: Path, solve_map: SolveMap | None
+) -> tuple[Journal, BlockFiles]:
+    skeleton, model = session.skeleton, session.skeleton.model
+    stages = len(skeleton.layers) + 1
+    layers: list[list[tuple[str, str]]] = [[] for _ in range(stages)]
+    for name in filter(skeleton.tensors.__contains__, wanted):
+        layers[layer_of(name)] += [(name, kind) for kind in wanted[name]]
+    blocks = BlockFiles(folder, layers, {name: view.shape for name, view in model.tensors.items()})
+    fingerprint = session.fingerprint(session.settings.expert_coverage, wanted)
+    session.thread_count(session.ids.size, hessians=True)
+
+    with locked_store(folder) as store:
+        journal, results = store.resume(fingerprint, blocks, skeleton.device, session.notes)
+        # The output is written while the blocks are still here.
+        atomic.require_space(folder / "blocks", sum(blocks.sizes[journal.layers :]) + sum(blocks.sizes))
+        survey = session.survey(store)
+        with session.streaming(session.ids, hessians=True) as stream:
+            stream.next_layer, stream.results = journal.layers, results or stream.results
+            jobs = _Jobs(stream, wanted, session.settings.expert_coverage, survey)
+            for layer in range(journal.layers, stages):
+                session.report(Progress("calibrating", layer, stages, "layers"))
+                tally = Tally(model_count(model, "expert_count"))
+                work = jobs.of_next_layer(store.guides(layer) if layer < stages - 1 else {}, tally)
+                blocks.write_layer(
+                    layer, _recorded((solve_map or stream.workers.map)(run_job, work), journal)
+                )
+                journal.layers = layer + 1
+                journal.coverage += tally.result(layer)
+                store.commit(journal, stream.results)
+    session.report(Progress("calibrating", stages, stages, "layers"))
+    return journal, blocks
 
 
-class Rounder:
-    """`wanted` has the types to give each tensor."""
+def _recorded(results: Iterable[list[Blocks]], journal: Journal) -> Iterator[Blocks]:
+    for solved in results:
+        for blocks in solved:
+            if blocks.tensor not in journal.solved:
+                journal.solved.append(blocks.tensor)
+            if blocks.fallback and (said := f"{blocks.tensor}: {blocks.fallback}") not in journal.fallbacks:
+                journal.fallbacks.append(said)
+            yield blocks
 
-    def __init__(
-        self,
-        stream: LayerStream,
-        store: Store,
-        wanted: Mapping[str, tuple[str, ...]],
-        coverage: str,
-        solve_map: Any,
-    ) -> None:
+
+class _Jobs:
+    def __init__(self, stream: LayerStream, wanted: Wanted, coverage: str, survey: Survey) -> None:
         self._stream = stream
-        self._store = store
         self._wanted = wanted
         self._coverage = coverage
-        self._solve_map: SolveMap = solve_map or stream.workers.map
+        self._survey = survey
         self._model = stream.skeleton.model
         self._wiring = Wiring(stream.skeleton)
 
-    def round_layer(self, journal: Journal) -> None:
-        layer = self._stream.next_layer
-        tally = Tally(model_count(self._model, "expert_count"))
-        self._store.write_layer(layer, self._solved(self._jobs(tally), journal))
-        journal.layers = layer + 1
-        journal.coverage += tally.result(layer)
-        self._store.commit(journal, self._stream.results)
-
-    def _solved(self, jobs: Iterable[Job], journal: Journal) -> Iterator[Blocks]:
-        for solved in self._solve_map(run_job, jobs):
-            for blocks in solved:
-                if blocks.tensor not in journal.solved:
-                    journal.solved.append(blocks.tensor)
-                if (
-                    blocks.fallback
-                    and (said := f"{blocks.tensor}: {blocks.fallback}") not in journal.fallbacks
-                ):
-                    journal.fallbacks.append(said)
-                yield blocks
-
-    def _jobs(self, tally: Tally) -> Iterator[Job]:
+    def of_next_layer(self, guides: Mapping[str, Guide], tally: Tally) -> Iterator[Job]:
         reached: dict[str, set[int]] = {}
         for statistic in layer_statistics(self._stream, self._wiring, self._coverage, hessians=True):
-            tally.count(statistic.feed.tensors[0], statistic.feed.matrix, statistic.routed, statistic.tokens)
-            tensors = [name for name in statistic.feed.tensors if name in self._wanted]
-            for name in tensors:
-                reached.setdefault(name, set()).add(statistic.feed.matrix)
-            if tensors:
-                yield from self._jobs_for(
-                    tensors, statistic.feed.matrix, statistic.moments, damping_for(statistic)
-                )
+            (tensors, matrix), hessian = statistic.feed, statistic.moments
+            tally.count(tensors[0], matrix, statistic.routed, statistic.tokens)
+            damping = self._damping(statistic)
+            plain = []
+            for name in filter(self._wanted.__contains__, tensors):
+                reached.setdefault(name, set()).add(matrix)
+                if guide := guides.get(name):
+                    yield from self._cut([name], 0, guided_hessian(hessian, guide), damping, guide.couplings)
+                else:
+                    plain.append(name)
+            if plain:
+                yield from self._cut(plain, matrix, hessian, damping, {})
         # With the coverage `routed`, an expert may have seen nothing. All its columns then count the same.
         for name, matrices in reached.items():
             shape = self._model.tensors[name].shape
             for matrix in sorted(set(range(math.prod(shape[:-2]))) - matrices):
-                yield from self._jobs_for([name], matrix, np.eye(shape[-1], dtype=np.float32), 0)
+                yield from self._cut([name], matrix, np.eye(shape[-1], dtype=np.float32), 0, {})
 
-    def _jobs_for(self, tensors: list[str], matrix: int, hessian: Any, damping: float) -> Iterator[Job]:
+    def _damping(self, statistic: Statistic) -> float:
+        """The fewer the tokens, the less their chance correlations are to be trusted."""
+        scarcity = len(statistic.moments) / statistic.effective_tokens
+        if is_routed(statistic.feed.tensors[0]):
+            # An expert's tokens come in runs from a few topics, so they tell less than their number suggests.
+            return 0.12 + 0.8 * scarcity
+        lookup = self._survey.lookup_share if statistic.feed.tensors == (EMBEDDING,) else 0
+        return 0.01 + 0.3 * scarcity + lookup
+
+    def _cut(
+        self,
+        tensors: list[str],
+        matrix: int,
+        hessian: Floats,
+        damping: float,
+        couplings: Mapping[int, Floats],
+    ) -> Iterator[Job]:
         importance = hessian.diagonal().copy()
         heights = {name: self._model.tensors[name].shape[-2] for name in tensors}
-        if sum(heights.values()) * len(hessian) <= _JOB_WEIGHTS:
-            rows = [self._rows(name, matrix, (0, height)) for name, height in heights.items()]
-            yield Job(rows, hessian, importance, damping, {})
-            return
-        groups = sorted(
-            {GRIDS[kind].group for name in tensors for kind in self._wanted[name] if kind in GRIDS}
+        bands = (
+            self._rows(name, matrix, first, couplings.get(first))
+            for name, height in heights.items()
+            for first in range(0, height, COUPLED_ROWS)
         )
+        if sum(heights.values()) * len(hessian) <= _JOB_WEIGHTS:
+            yield Job(list(bands), hessian, importance, damping, {})
+            return
+        kinds = {kind for name in tensors for kind in self._wanted[name]}
+        groups = sorted({GRIDS[kind].group for kind in kinds & GRIDS.keys()})
         made = self._stream.workers.map(functools.partial(factor, hessian, damping=damping), groups)
         factors = dict(zip(groups, made, strict=True))
-        for name, height in heights.items():
-            for band in reading.steps(height, max(_JOB_WEIGHTS // len(hessian), _LEAST_JOB_ROWS), 64):
-                yield Job([self._rows(name, matrix, band)], None, importance, damping, factors)
+        for band in bands:
+            yield Job([band], None, importance, damping, factors)
 
-    def _rows(self, name: str, matrix: int, band: tuple[int, int]) -> Rows:
+    def _rows(self, name: str, matrix: int, first: int, coupling: Floats | None) -> Rows:
         view = self._model.tensors[name]
-        box = (*[(matrix, matrix + 1)] * (len(view.shape) - 2), band, (0, view.shape[-1]))
-        weights = reading.read_f32(view, self._model.stored, box).reshape(-1, view.shape[-1])
-        return Rows(name, matrix * view.shape[-2] + band[0], weights, self._wanted[name])
+        *stacked, height, width = view.shape
+        box = (*[(matrix, matrix + 1)] * len(stacked), (first, min(first + COUPLED_ROWS, height)), (0, width))
+        weights = reading.read_f32(view, self._model.stored, box).reshape(-1, width)
+        return Rows(name, matrix * height + first, weights, self._wanted[name], coupling)

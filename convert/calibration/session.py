@@ -1,8 +1,10 @@
 """What every pass over a text starts with: the checks that can be made early, the tokens and the threads."""
 
-from collections.abc import Iterator
+import hashlib
+import importlib.metadata
+import secrets
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,13 +13,16 @@ from numpy.typing import NDArray
 from ggufsmith import system
 from ggufsmith.calibration.experts import routed_experts
 from ggufsmith.calibration.live import LayerStream
+from ggufsmith.calibration.sensitivity import Surveyor, surveyed_chunks
 from ggufsmith.calibration.settings import CalibrationSettings
 from ggufsmith.calibration.skeleton import Skeleton
+from ggufsmith.calibration.store import Store, Survey
 from ggufsmith.calibration.text import load_tokens
 from ggufsmith.calibration.workers import workers
 from ggufsmith.choosing import model_count
 from ggufsmith.errors import OutputError
 from ggufsmith.model import Model
+from ggufsmith.progress import ProgressCallback
 from ggufsmith.units import format_size
 
 # A layer's input, attention output, the experts' input and output, and its own output.
@@ -25,30 +30,65 @@ _HIDDEN_COPIES = 5
 _TOKENS_IN_FLIGHT = 2048
 
 
-def calibration_tokens(model: Model, settings: CalibrationSettings, notes: list[str]) -> NDArray[np.int64]:
-    assert model.checkpoint is not None
-    context = min(settings.context, model_count(model, "context_length") or settings.context)
-    return load_tokens(
-        settings.text, model.checkpoint.files, tokens=settings.tokens, context=context, notes=notes
-    )
+class Session:
+    def __init__(
+        self,
+        model: Model,
+        settings: CalibrationSettings,
+        threads: int | None,
+        progress: ProgressCallback | None,
+        notes: list[str],
+    ) -> None:
+        assert model.checkpoint is not None
+        self.settings = settings
+        self.notes = notes
+        self.report = progress or (lambda _: None)
+        context = min(settings.context, model_count(model, "context_length") or settings.context)
+        files = model.checkpoint.files
+        self.ids = load_tokens(settings.text, files, tokens=settings.tokens, context=context, notes=notes)
+        self.skeleton = Skeleton(model, settings.device)
+        self._threads = threads or system.usable_cores()
 
+    def fingerprint(self, *more: object) -> str:
+        """Changes with anything that results depend on, and every time for a source that cannot be told."""
+        versions = [importlib.metadata.version(package) for package in ("ggufsmith", "torch", "transformers")]
+        model = self.skeleton.model
+        source = model.identity or secrets.token_hex()
+        facts = (source, list(model.tensors), versions, self.settings.device, self.ids.shape, more)
+        return hashlib.sha256(repr(facts).encode() + self.ids.tobytes()).hexdigest()
 
-@contextmanager
-def streaming(
-    skeleton: Skeleton, ids: NDArray[np.int64], threads: int | None, *, hessians: bool
-) -> Iterator[LayerStream]:
-    """Uses fewer threads than asked for if the memory is short, and refuses if one is too many."""
-    shared, a_thread = memory_needed(skeleton, ids.size, hessians=hessians)
-    count = threads or system.usable_cores()
-    if (free := _free_memory(skeleton.device)) is not None:
-        if shared + a_thread > free:
+    def thread_count(self, tokens: int, *, hessians: bool) -> int:
+        """Fewer than asked for if the memory is short. Refuses if one is too many."""
+        device = self.skeleton.device
+        shared, a_thread = memory_needed(self.skeleton, tokens, hessians=hessians)
+        free = int(torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else system.available_memory()
+        if free is not None and shared + a_thread > free:
             raise OutputError(
-                f"one layer with {ids.size:,} tokens needs about {format_size(shared + a_thread)} on "
-                f"{skeleton.device}, and {format_size(free)} is free; use fewer tokens or a larger machine"
+                f"one layer with {tokens:,} tokens needs about {format_size(shared + a_thread)} on {device}, "
+                f"and {format_size(free)} is free; use fewer tokens or a larger machine"
             )
-        count = min(count, (free - shared) // a_thread)
-    with workers(count) as pool:
-        yield LayerStream(skeleton, ids, pool)
+        return self._threads if free is None else min(self._threads, (free - shared) // a_thread)
+
+    @contextmanager
+    def streaming(self, ids: NDArray[np.int64], *, hessians: bool) -> Iterator[LayerStream]:
+        with workers(self.thread_count(ids.size, hessians=hessians)) as pool:
+            yield LayerStream(self.skeleton, ids, pool)
+
+    def survey(self, store: Store, types: Sequence[str] = ()) -> Survey:
+        """Runs the pass with gradients, unless the store has its results with costs for these types."""
+        fingerprint = self.fingerprint()
+        survey = store.survey(fingerprint)
+        if survey is None or not set(types) <= set(survey.types):
+            survey = Survey(fingerprint, list(types))
+            # The caller may have turned gradients off.
+            with (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                self.streaming(surveyed_chunks(self.ids), hessians=True) as stream,
+            ):
+                Surveyor(stream, store, types).run(survey, self.report)
+            store.write(survey)
+        return survey
 
 
 def memory_needed(skeleton: Skeleton, tokens: int, *, hessians: bool) -> tuple[int, int]:
@@ -66,7 +106,3 @@ def memory_needed(skeleton: Skeleton, tokens: int, *, hessians: bool) -> tuple[i
         shared = max(shared, sum(skeleton.views[name].size for name in names - routed) + 2 * square)
         a_thread = max(a_thread, 3 * expert + 3 * square + 4 * _TOKENS_IN_FLIGHT * widest)
     return 4 * (shared + _HIDDEN_COPIES * tokens * hidden), 4 * a_thread
-
-
-def _free_memory(device: Any) -> int | None:
-    return int(torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else system.available_memory()

@@ -18,6 +18,7 @@ from ggufsmith import reading
 from ggufsmith.archs.inverse import invert
 from ggufsmith.archs.view import Derived, Joined, Source, View
 from ggufsmith.calibration.solving import HEAD
+from ggufsmith.calibration.text import quietly
 from ggufsmith.errors import UnsupportedError, UsageError, WeightError, reported_as
 from ggufsmith.model import Model, declared_model
 
@@ -92,7 +93,11 @@ def assign(root: Any, name: str, tensor: Any) -> None:
     path, _, leaf = name.rpartition(".")
     owner = root.get_submodule(path)
     is_parameter = isinstance(getattr(owner, leaf), torch.nn.Parameter)
-    setattr(owner, leaf, torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+    setattr(
+        owner,
+        leaf,
+        torch.nn.Parameter(tensor, requires_grad=tensor.requires_grad) if is_parameter else tensor,
+    )
 
 
 def _substituted(view: View, tensors: Mapping[str, View]) -> View:
@@ -128,14 +133,15 @@ def _config(model: Model) -> Any:
     config = kind.from_dict(raw | {"model_type": kind.model_type}).get_text_config()
     # transformers overlooks some published spellings of the rope base, such as DBRX's.
     base = model.metadata.get(f"{model.architecture}.rope.freq_base")
-    if isinstance(base, float) and "rope_theta" in (getattr(config, "rope_parameters", None) or {}):
-        config.rope_parameters["rope_theta"] = base
+    rope = getattr(config, "rope_parameters", None) or {}
+    if isinstance(base, float) and rope.get("rope_type") == "default":
+        rope["rope_theta"] = base
     return config
 
 
 def _empty_model(model: Model, device: Any) -> Any:
     about = f"transformers {transformers.__version__} cannot build this model"
-    with reported_as(UnsupportedError, Exception, about=about), torch.device("meta"):
+    with reported_as(UnsupportedError, Exception, about=about), quietly(), torch.device("meta"):
         module = transformers.AutoModelForCausalLM.from_config(
             _config(model), dtype=torch.float32, experts_implementation="eager", trust_remote_code=False
         )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.calibration.guides import row_factor
 from ggufsmith.errors import WeightError, reported_as
 from ggufsmith.model import Model
 from ggufsmith.quant import codec
@@ -32,6 +33,8 @@ class Rows(NamedTuple):
     first: int
     weights: NDArray[np.float32]
     types: tuple[str, ...]
+    # The Hessian of these rows' outputs, if they are to make up for each other's errors.
+    coupling: NDArray[np.float32] | None = None
 
 
 class Blocks(NamedTuple):
@@ -57,6 +60,7 @@ def run_job(job: Job) -> list[Blocks]:
     factors = dict(job.factors)
     solved = []
     for rows in job.rows:
+        coupled = None if rows.coupling is None else row_factor(rows.coupling)
         for kind in rows.types:
             with reported_as(WeightError, QuantError, about=f"{rows.tensor} as {kind}"):
                 if kind in _WEIGHTED_TYPES:
@@ -66,6 +70,7 @@ def run_job(job: Job) -> list[Blocks]:
                     if group not in factors:
                         assert job.hessian is not None
                         factors[group] = factor(job.hessian, group, job.damping)
-                    data, fallback = solve(rows.weights, factors[group], kind).blocks, factors[group].fallback
+                    data = solve(rows.weights, factors[group], kind, coupled).blocks
+                    fallback = factors[group].fallback
             solved.append(Blocks(rows.tensor, rows.first, kind, data, fallback))
     return solved

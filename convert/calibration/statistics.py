@@ -13,11 +13,13 @@ from ggufsmith.calibration.live import LayerStream, Observer
 from ggufsmith.calibration.moments import Moments
 from ggufsmith.calibration.solving import head_of
 from ggufsmith.errors import WeightError
+from ggufsmith.quant.feedback.factoring import typical
 
 # `auto` brings an expert up to this many tokens.
 ENOUGH_TOKENS = 1024
-# Tokens that were routed elsewhere weigh, together, as much as this many routed ones for each column.
-_PRIOR_TOKENS_A_COLUMN = 0.5
+# In a Hessian, tokens that were routed elsewhere weigh together as much as this many routed ones at most.
+# They resemble the expert's own too little to deserve more.
+_PRIOR_TOKENS = 64
 
 
 class Statistic(NamedTuple):
@@ -27,6 +29,13 @@ class Statistic(NamedTuple):
     moments: NDArray[np.float32]
     tokens: int
     routed: int
+
+    @property
+    def effective_tokens(self) -> float:
+        """The number of equally weighted tokens that would give as steady a Hessian."""
+        others = self.tokens - self.routed
+        prior = _prior_tokens(others)
+        return (self.routed + prior) ** 2 / (self.routed + prior**2 / max(1, others))
 
 
 class Gatherer(Observer):
@@ -58,7 +67,6 @@ class Gatherer(Observer):
     def run_expert(self, expert: Expert, routing: Routing) -> tuple[Any, list[Statistic]]:
         tokens, weights = routing.of(expert.index)
         outputs = routing.hidden.new_empty(len(tokens), routing.hidden.shape[1])
-        # The expert's output is scaled by the routing weight, and so is its error.
         routed = self._observe(expert, routing.hidden, tokens, weights if self._hessians else None, outputs)
         extra = self._extra_tokens(tokens, len(routing.hidden))
         others = self._observe(expert, routing.hidden, extra, None, None)
@@ -80,7 +88,7 @@ class Gatherer(Observer):
                 outputs[run] = result
             for feed, inputs in recorder.take():
                 moments = found.setdefault(feed, Moments(full=self._hessians))
-                moments.add(inputs if weights is None else inputs * weights[run, None])
+                moments.add(inputs if weights is None else _tempered(inputs, weights[run]))
         return found
 
     def _extra_tokens(self, routed: Any, total: int) -> Any:
@@ -95,9 +103,9 @@ class Gatherer(Observer):
     def _blend(self, routed: Any, others: Any, routed_count: int, other_count: int) -> Any:
         if routed is None or others is None:
             return others if routed is None else routed
-        if self._hessians and others.trace() > 0 and routed.trace() > 0:
-            prior = min(other_count, _PRIOR_TOKENS_A_COLUMN * len(routed))
-            others *= np.float32(prior / routed_count * routed.trace() / others.trace())
+        if self._hessians and (other_size := typical(others.diagonal())):
+            own_size = typical(routed.diagonal()) or other_size
+            others *= np.float32(_prior_tokens(other_count) / routed_count * own_size / other_size)
         return routed + others
 
 
@@ -117,6 +125,18 @@ def layer_statistics(
     for found in stream.run_layer(gatherer):
         yield from found
     yield from gatherer.dense()
+
+
+def _prior_tokens(others: int) -> float:
+    return _PRIOR_TOKENS * min(1.0, others / ENOUGH_TOKENS)
+
+
+def _tempered(inputs: Any, weights: Any) -> Any:
+    """A token's error counts with its routing weight squared and its norm squared, but an expert has so few
+    tokens that the roots of both predict unseen text better."""
+    energy = torch.linalg.vector_norm(inputs, dim=1).square()
+    relative = energy / energy.median().clamp(min=1e-30) + 0.1
+    return inputs * (weights.abs() / relative.sqrt()).sqrt()[:, None]
 
 
 def _checked(statistic: Statistic) -> Statistic:

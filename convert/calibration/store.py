@@ -1,4 +1,4 @@
-"""The folder of a calibrated run: solved blocks, a file a layer, and the point to resume from."""
+"""The folder of a calibrated run: what it has finished, which is also the point to resume from."""
 
 import json
 import os
@@ -12,24 +12,32 @@ import torch
 
 from ggufsmith import system
 from ggufsmith.calibration.coverage import ExpertCoverage
+from ggufsmith.calibration.guides import Guide
 from ggufsmith.calibration.solving import Blocks
-from ggufsmith.errors import OutputError, UnsupportedError
+from ggufsmith.errors import OutputError, UnsupportedError, reported_as
 from ggufsmith.output import atomic
 from ggufsmith.quant import formats
 from ggufsmith.source.gguf_tensors import BlockTensor
 from ggufsmith.source.local import LocalFile
 
 VERSION = 1
-_JOURNAL = "journal.json"
-_OURS = ("layer-*.blocks", "hidden-*.pt", _JOURNAL)
+_CHANGED = "calibration starts afresh: its source, text, options or version changed"
 
-# A tensor's name and its type.
-Key = tuple[str, str]
+
+@dataclass
+class Survey:
+    """The result of the pass with gradients. `costs` are estimated KL divergences, by tensor and type."""
+
+    fingerprint: str
+    types: list[str]
+    costs: dict[str, dict[str, float]] = field(default_factory=dict)
+    # How much a tied embedding matters when it is looked up, relative to when it is the head.
+    lookup_share: float = 0.0
 
 
 @dataclass
 class Journal:
-    """What is safely on disk. The output head counts as one more layer."""
+    """The layers that are safely on disk. The output head counts as one more."""
 
     fingerprint: str
     layers: int = 0
@@ -37,76 +45,136 @@ class Journal:
     coverage: list[ExpertCoverage] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
 
-    def text(self) -> str:
-        return json.dumps({"version": VERSION, **asdict(self)})
+
+def save_tensors(path: Path, nested: Any) -> None:
+    with atomic.replacing(path) as temporary, temporary.open("wb") as file:
+        try:
+            torch.save(nested, file)
+        except RuntimeError as error:
+            # torch's writer reports a failed write as a failed check of its own.
+            raise OutputError(f"cannot write {path}; is the disk full? ({error})") from error
 
 
-def parse_journal(text: bytes, where: Path) -> Journal | None:
-    """None for a damaged one."""
+def load_tensors(path: Path, device: Any) -> Any:
+    # A damaged file makes torch raise almost anything.
+    with reported_as(OutputError, Exception, about=f"cannot read {path}; delete {path.parent} and run again"):
+        return torch.load(path, map_location=device, weights_only=True)
+
+
+@contextmanager
+def locked_store(folder: Path) -> Iterator["Store"]:
+    with atomic.writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = system.open_for_writing(folder / "lock")
     try:
-        fields = json.loads(text)
-        if (version := fields.pop("version")) > VERSION:
-            raise UnsupportedError(
-                f"{where} has version {version}, and this ggufsmith reads up to {VERSION}; "
-                f"upgrade it, or delete {where.parent}"
-            )
-        coverage = [
-            ExpertCoverage(c["layer"], tuple(c["routed"]), tuple(c["seen"])) for c in fields["coverage"]
-        ]
-        return Journal(**fields | {"coverage": coverage, "layers": int(fields["layers"])})
-    except (ValueError, TypeError, KeyError, AttributeError):
-        return None
+        if not system.try_lock(descriptor):
+            raise OutputError(f"another run is working in {folder}; wait for it, or choose another output")
+        yield Store(folder)
+    finally:
+        os.close(descriptor)
 
 
 class Store:
-    """`layers` lists what each layer's file holds, in order."""
-
-    def __init__(self, folder: Path, layers: list[list[Key]], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
+
+    def survey(self, fingerprint: str) -> Survey | None:
+        """That of an earlier run on the same model and text. Otherwise what it left is deleted."""
+        try:
+            survey = Survey(**self._read("survey"))
+        except (TypeError, ValueError):
+            survey = None
+        if survey and survey.fingerprint == fingerprint:
+            return survey
+        self.delete("survey.json", "guides-*.pt", "climb-*.pt")
+        return None
+
+    def resume(
+        self, fingerprint: str, blocks: "BlockFiles", device: Any, notes: list[str]
+    ) -> tuple[Journal, Any]:
+        """The journal of an earlier run of this very job, and its last layer's results. Or a fresh start."""
+        try:
+            fields = self._read("journal")
+            if fields and fields["fingerprint"] == fingerprint:
+                coverage = [
+                    ExpertCoverage(c["layer"], (*c["routed"],), (*c["seen"],)) for c in fields["coverage"]
+                ]
+                journal = Journal(**fields | {"coverage": coverage})
+                blocks.check_finished(journal.layers)
+                results = load_tensors(self._hidden(journal.layers), device)
+                notes.append(f"calibration resumed after {min(journal.layers, len(blocks.sizes) - 1)} layers")
+                return journal, results
+            notes += [_CHANGED] if fields else []
+        except (ValueError, TypeError, KeyError, OSError, OutputError):
+            notes.append(f"calibration starts afresh: the files in {self.folder} are damaged")
+        self.delete("journal.json", "hidden-*.pt", "layer-*.blocks")
+        return Journal(fingerprint), None
+
+    def commit(self, journal: Journal, results: list[Any]) -> None:
+        save_tensors(self._hidden(journal.layers), results)
+        self.write(journal)
+        self.delete(self._hidden(journal.layers - 1).name)
+
+    def write(self, record: Survey | Journal) -> None:
+        with atomic.replacing(self.folder / f"{type(record).__name__.lower()}.json") as temporary:
+            temporary.write_text(json.dumps({"version": VERSION, **asdict(record)}), encoding="utf-8")
+
+    def save_guides(self, layer: int, guides: Mapping[str, Guide]) -> None:
+        plain = {
+            name: (
+                torch.from_numpy(heavy),
+                {first: torch.from_numpy(each) for first, each in couplings.items()},
+            )
+            for name, (heavy, couplings) in guides.items()
+        }
+        save_tensors(self.folder / f"guides-{layer}.pt", plain)
+
+    def guides(self, layer: int) -> dict[str, Guide]:
+        return {
+            name: Guide(heavy.numpy(), {first: each.numpy() for first, each in couplings.items()})
+            for name, (heavy, couplings) in load_tensors(self.folder / f"guides-{layer}.pt", "cpu").items()
+        }
+
+    def delete(self, *patterns: str) -> None:
+        with atomic.writing_to(self.folder):
+            for pattern in (*patterns, ".*.tmp"):
+                for stale in self.folder.glob(pattern):
+                    stale.unlink()
+
+    def _read(self, record: str) -> dict[str, Any]:
+        path = self.folder / f"{record}.json"
+        with atomic.writing_to(path):
+            if not path.exists():
+                return {}
+            fields = dict(json.loads(path.read_bytes()))
+        if (version := fields.pop("version", None)) > VERSION:
+            raise UnsupportedError(
+                f"{path} has version {version}, and this ggufsmith reads up to {VERSION}; "
+                f"upgrade it, or delete {self.folder}"
+            )
+        return fields
+
+    def _hidden(self, layers: int) -> Path:
+        return self.folder / f"hidden-{layers}.pt"
+
+
+class BlockFiles:
+    """Solved blocks, a file a layer. `layers` lists each file's tensors with their types, in order."""
+
+    def __init__(
+        self, folder: Path, layers: list[list[tuple[str, str]]], shapes: Mapping[str, tuple[int, ...]]
+    ) -> None:
         self.sizes = [0] * len(layers)
+        self._paths = [folder / f"layer-{layer}.blocks" for layer in range(len(layers))]
         self._shapes = shapes
-        self._places: dict[Key, tuple[int, int]] = {}
+        self._places: dict[tuple[str, str], tuple[int, int]] = {}
         for layer, keys in enumerate(layers):
             for name, kind in keys:
                 self._places[name, kind] = layer, self.sizes[layer]
                 self.sizes[layer] += formats.nbytes(kind, shapes[name])
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with atomic.writing_to(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            descriptor = system.open_for_writing(self.folder / "lock")
-        try:
-            if not system.try_lock(descriptor):
-                raise OutputError(
-                    f"another run is working in {self.folder}; wait for it, or choose another output"
-                )
-            yield
-        finally:
-            os.close(descriptor)
-
-    def resume(self, fingerprint: str, device: Any, notes: list[str]) -> tuple[Journal, list[Any] | None]:
-        """The journal of an earlier run of this very job, and its last layer's results. Or a fresh start."""
-        path = self.folder / _JOURNAL
-        with atomic.writing_to(path):
-            if path.exists():
-                journal = parse_journal(path.read_bytes(), path)
-                if journal is None or not fingerprint or journal.fingerprint != fingerprint:
-                    notes.append("calibration starts afresh: its source, text, options or version changed")
-                elif (results := self._results(journal, device)) is None:
-                    notes.append(f"calibration starts afresh: the files in {self.folder} are damaged")
-                else:
-                    notes.append(
-                        f"calibration resumed after {min(journal.layers, len(self.sizes) - 1)} layers"
-                    )
-                    return journal, results
-            for pattern in reversed(_OURS):
-                for stale in self.folder.glob(pattern):
-                    stale.unlink()
-        return Journal(fingerprint), None
-
     def write_layer(self, layer: int, solved: Iterable[Blocks]) -> None:
-        path = self._blocks(layer)
+        path = self._paths[layer]
         with atomic.writing_to(path):
             descriptor = system.open_for_writing(path)
         try:
@@ -121,34 +189,10 @@ class Store:
         finally:
             os.close(descriptor)
 
-    def commit(self, journal: Journal, results: list[Any]) -> None:
-        with atomic.replacing(self._hidden(journal.layers)) as temporary, temporary.open("wb") as file:
-            try:
-                torch.save(results, file)
-            except RuntimeError as error:
-                # torch's writer reports a failed write as a failed check of its own.
-                raise OutputError(f"cannot write in {self.folder}; is the disk full? ({error})") from error
-        with atomic.replacing(self.folder / _JOURNAL) as temporary:
-            temporary.write_text(journal.text(), encoding="utf-8")
-        self._hidden(journal.layers - 1).unlink(missing_ok=True)
+    def check_finished(self, layers: int) -> None:
+        if [path.stat().st_size for path in self._paths[:layers]] != self.sizes[:layers]:
+            raise ValueError("a file of blocks has the wrong size")
 
     def tensor(self, name: str, kind: str) -> BlockTensor:
         layer, offset = self._places[name, kind]
-        return BlockTensor(LocalFile(self._blocks(layer)), offset, self._shapes[name], kind)
-
-    def _results(self, journal: Journal, device: Any) -> list[Any] | None:
-        try:
-            sizes = [self._blocks(layer).stat().st_size for layer in range(journal.layers)]
-            results: list[Any] = torch.load(
-                self._hidden(journal.layers), map_location=device, weights_only=True
-            )
-        except Exception:
-            # A damaged file makes torch raise almost anything.
-            return None
-        return results if sizes == self.sizes[: journal.layers] else None
-
-    def _blocks(self, layer: int) -> Path:
-        return self.folder / f"layer-{layer}.blocks"
-
-    def _hidden(self, layers: int) -> Path:
-        return self.folder / f"hidden-{layers}.pt"
+        return BlockTensor(LocalFile(self._paths[layer]), offset, self._shapes[name], kind)

@@ -1,9 +1,11 @@
 """A text file as chunks of token ids: plain text, or JSON Lines of texts or of chats."""
 
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +69,23 @@ def load_tokens(
     return chunks
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The library prints nothing, so transformers must not on its behalf."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def load_tokenizer(files: Files) -> Any:
     """transformers' tokenizer for these files. A checkpoint's own code is never run."""
     transformers = extras.require("transformers", "running a text through the model")
     names = [name for name in files.names() if any(word in name for word in _TOKENIZER_FILES)]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, quietly():
         for name in names:
             target = Path(folder, name)
             target.parent.mkdir(exist_ok=True)

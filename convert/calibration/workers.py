@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 
 from ggufsmith import extras
+from ggufsmith.calibration.text import quietly
 from ggufsmith.errors import OutputError, reported_as
 
 Item = TypeVar("Item")
@@ -38,6 +39,7 @@ def workers(count: int) -> Iterator[Workers]:
     with ExitStack() as stack:
         about = "the memory ran out; use fewer tokens or threads"
         stack.enter_context(reported_as(OutputError, MemoryError, torch.OutOfMemoryError, about=about))
+        stack.enter_context(quietly())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         stack.enter_context(threadpoolctl.threadpool_limits(1, user_api="blas"))

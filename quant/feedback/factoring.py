@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ggufsmith.quant.feedback.grids import Floats
 
 _PANEL = 64
+_OUTLIER = 30
 _RETRIES = 2
 _RETRY_GROWTH = 10
 
@@ -48,11 +49,17 @@ def _rounding_order(importance: Floats, group: int) -> NDArray[np.intp]:
     return (groups[:, None] * group + within).ravel()
 
 
+def typical(diagonal: Floats) -> float:
+    """The mean, but for the few massive activations that would drown every other column."""
+    ceiling = _OUTLIER * float(np.median(diagonal)) or np.inf
+    return float(np.minimum(diagonal, ceiling).mean(dtype=np.float64))
+
+
 def factor(hessian: Floats, group: int, damping: float) -> Factor:
-    """`damping` is added to the diagonal, as a share of its mean. Never fails: see `Factor.fallback`."""
+    """`damping` is added to the diagonal, as a share of `typical`. Never fails: see `Factor.fallback`."""
     importance = np.nan_to_num(np.diagonal(hessian), nan=0, posinf=0, neginf=0).clip(min=0)
     order = _rounding_order(importance, group)
-    mean = float(importance.mean(dtype=np.float64))
+    mean = typical(importance)
     backwards = order[::-1]
     for retry in range(_RETRIES + 1 if mean else 0):
         used = damping * _RETRY_GROWTH**retry

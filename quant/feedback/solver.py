@@ -1,5 +1,6 @@
 """Rounds a matrix to ggml blocks so that its products with typical inputs change least."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -123,18 +124,46 @@ def _transposed(rows: Floats) -> Floats:
     return columns
 
 
-def solve(weights: Floats, factor: Factor, type: str, *, baseline: bool = False) -> Rounded:
-    """`factor` is for the inputs of these [rows, columns] weights. `baseline` does without AVX2."""
+def _round_rows(rows: Floats, factor: Factor, type: str, baseline: bool) -> tuple[Rounded, Floats]:
+    """Also gives the errors, as [columns in rounding order, rows]."""
     grid = GRIDS[type]
+    columns = _transposed(rows)
+    with np.errstate(over="ignore", invalid="ignore"):
+        units = _units(columns, grid) if grid.scale_range else None
+        band = _round_band(columns[factor.order], units, factor, grid, baseline)
+    blocks = np.ascontiguousarray(lay_out(_fields(band, units, factor, grid), type)[: len(rows)])
+    return Rounded(blocks, band.loss[: len(rows)]), band.errors[:, : len(rows)]
+
+
+def _coupled_bands(
+    weights: Floats, factor: Factor, type: str, rows: Factor, baseline: bool
+) -> Iterator[Rounded]:
+    """The same idea along the other axis: a band of rows takes on the errors of the bands before it."""
+    errors = np.empty_like(weights)
+    places = np.argsort(factor.order)
+    for start in range(0, len(weights), _feedback.LANES):
+        band = slice(start, start + _feedback.LANES)
+        # Rows of one band are rounded at once, so what they would pass among themselves is taken out.
+        shift = np.linalg.solve(rows.shares[band, band], rows.shares[band, :start]) @ errors[:start]
+        rounded, own = _round_rows(weights[rows.order[band]] + shift, factor, type, baseline)
+        errors[band] = own[places].T - shift
+        yield rounded
+
+
+def solve(
+    weights: Floats, factor: Factor, type: str, rows: Factor | None = None, *, baseline: bool = False
+) -> Rounded:
+    """`factor` is that of the Hessian of the inputs, and `rows` that of the outputs, if it is known.
+
+    `baseline` does without AVX2.
+    """
     if not np.isfinite(weights).all():
         raise NonFiniteError("a weight is not finite")
-    blocks, losses = [], []
-    for start in range(0, len(weights), _BAND_ROWS):
-        rows = weights[start : start + _BAND_ROWS]
-        columns = _transposed(rows)
-        with np.errstate(over="ignore", invalid="ignore"):
-            units = _units(columns, grid) if grid.scale_range else None
-            band = _round_band(columns[factor.order], units, factor, grid, baseline)
-        blocks.append(np.ascontiguousarray(lay_out(_fields(band, units, factor, grid), type)[: len(rows)]))
-        losses.append(band.loss[: len(rows)])
-    return Rounded(np.concatenate(blocks), np.concatenate(losses))
+    if rows is None:
+        starts = range(0, len(weights), _BAND_ROWS)
+        bands = [_round_rows(weights[at : at + _BAND_ROWS], factor, type, baseline)[0] for at in starts]
+    else:
+        bands = list(_coupled_bands(weights, factor, type, rows, baseline))
+    places = slice(None) if rows is None else np.argsort(rows.order)
+    blocks = np.concatenate([band.blocks for band in bands])
+    return Rounded(blocks[places], np.concatenate([band.loss for band in bands])[places])

@@ -1,0 +1,236 @@
+"""The gradient at every product's output, one layer at a time from the last.
+
+The loss is the log-likelihood of tokens drawn from the model's own predictions. The mean square of its
+gradient is then the Fisher information: the curvature of the KL divergence from the unchanged model.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ggufsmith.calibration.experts import RoutedExperts, Routing, routed_experts, token_runs
+from ggufsmith.calibration.live import LayerStream, Observer, hidden_of, replaced
+from ggufsmith.calibration.products import Listener, Products
+from ggufsmith.calibration.store import load_tensors, save_tensors
+
+_LOGIT_ROWS = 128
+
+
+class Traced(NamedTuple):
+    """One parameter's products: [tokens, inputs], and the gradient at the [tokens, outputs]."""
+
+    inputs: Any
+    gradients: Any
+    along_rows: bool
+
+
+Traces = dict[str, Traced]
+
+
+class _Tracer(Listener):
+    def __init__(self) -> None:
+        self._along_rows: dict[str, bool] = {}
+        self._products: dict[str, tuple[Any, Any]] = {}
+
+    def inputs(self, parameter: str, inputs: Any, along_rows: bool) -> Any:
+        self._along_rows[parameter] = along_rows
+        return inputs
+
+    def outputs(self, parameter: str, inputs: Any, outputs: Any) -> None:
+        if outputs.requires_grad:
+            self._products[parameter] = inputs.detach().reshape(len(outputs), -1), outputs
+
+    def backward(self, roots: list[Any], seeds: list[Any], leaf: Any) -> tuple[Any, Traces]:
+        """The gradient at `leaf` and at each product, given those at `roots`."""
+        products, self._products = self._products, {}
+        wanted = [leaf, *(outputs for _, outputs in products.values())]
+        at_leaf, *found = torch.autograd.grad(roots, wanted, seeds, allow_unused=True)
+        return at_leaf, {
+            name: Traced(inputs, gradients, self._along_rows[name])
+            for (name, (inputs, _)), gradients in zip(products.items(), found, strict=True)
+            if gradients is not None
+        }
+
+
+def _joined(parts: list[Traces]) -> Traces:
+    return {
+        name: Traced(*(torch.cat([part[name][side] for part in parts]) for side in (0, 1)), first.along_rows)
+        for name, first in (parts[0] if parts else {}).items()
+    }
+
+
+class _KeepMixed(Observer):
+    mixed: tuple[Any, ...] = ()
+
+    def finish_experts(self, mixed: tuple[Any, ...]) -> None:
+        self.mixed = mixed
+
+
+@dataclass
+class _Graph:
+    """One batch's run through a layer, cut at the experts, whose output is known from the way up."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    mixed: Any
+    seeds: list[Any]
+    tracer: _Tracer = field(default_factory=_Tracer)
+    roots: list[Any] = field(default_factory=list)
+    routed: tuple[Any, ...] = ()
+    at_mixed: Any = None
+
+
+class Backward:
+    """Call `climb` for each layer, `turn` once, then `descend` for each. `folder` holds the layers' inputs."""
+
+    def __init__(self, stream: LayerStream, folder: Path) -> None:
+        self._stream = stream
+        self._folder = folder
+        self._current = threading.local()
+        # The gradient at the input of the stream's next layer, a batch each.
+        self._gradients: list[Any] = []
+
+    def climb(self) -> None:
+        stream, observer = self._stream, _KeepMixed()
+        path, inputs = self._saved(stream.next_layer), stream.results
+        list(stream.run_layer(observer))
+        save_tensors(path, [inputs, list(observer.mixed)])
+
+    def turn(self) -> Traced:
+        """The head's inputs, and the norm of each token's gradient at the logits."""
+        stream, skeleton = self._stream, self._stream.skeleton
+        name = skeleton.weight_name(skeleton.head)
+        parts = []
+        with skeleton.loaded(skeleton.names_in(skeleton.head)) as weights:
+            for batch, result in enumerate(stream.results):
+                leaf = hidden_of(result).requires_grad_()
+                hidden = stream.arguments(skeleton.head, batch)[0][0]
+                pieces = hidden.detach().flatten(0, -2).split(_LOGIT_ROWS)
+                # Calling the model changes it, so the threads get only the products.
+                project = functools.partial(self._project, weights)
+                at_hidden = []
+                for start in range(0, len(pieces), stream.workers.count):
+                    projected = list(
+                        stream.workers.map(project, pieces[start : start + stream.workers.count])
+                    )
+                    seeds = [
+                        self._likelihood_gradient(raw, batch, len(parts) + index)
+                        for index, (_, raw) in enumerate(projected)
+                    ]
+                    at_hidden += stream.workers.map(_pulled_back, zip(projected, seeds, strict=True))
+                    parts += [
+                        {name: Traced(piece.detach(), seed.norm(dim=1, keepdim=True), True)}
+                        for (piece, _), seed in zip(projected, seeds, strict=True)
+                    ]
+                self._gradients += torch.autograd.grad(hidden, leaf, torch.cat(at_hidden).view(hidden.shape))
+        return _joined(parts)[name]
+
+    def descend(self, digest: Callable[[Traces], Any]) -> tuple[Traces, list[Any]]:
+        """The traces of the last layer not yet descended, and the digest of each of its experts' traces."""
+        stream, skeleton = self._stream, self._stream.skeleton
+        stream.next_layer -= 1
+        layer, saved = skeleton.layers[stream.next_layer], self._saved(stream.next_layer)
+        stream.results, mixed = load_tensors(saved, skeleton.device)
+        saved.unlink()
+        graphs = [
+            _Graph(*stream.arguments(layer, batch), mixed[batch] if mixed else None, [gradient])
+            for batch, gradient in enumerate(self._gradients)
+        ]
+        experts = routed_experts(skeleton, layer)
+        names = [name for name in skeleton.names_in(layer) if not experts or name not in experts.names]
+        with skeleton.loaded(names) as weights, replaced({experts.module: self._cut} if experts else {}):
+            list(stream.workers.map(functools.partial(self._build, layer, weights), graphs))
+            digests = list(self._through_experts(experts, graphs, digest)) if experts else []
+            found = list(stream.workers.map(lambda g: g.tracer.backward(g.roots, g.seeds, g.args[0]), graphs))
+        self._gradients = [gradient for gradient, _ in found]
+        return _joined([traces for _, traces in found]), digests
+
+    def embedding_gradient(self) -> Any:
+        """The gradient at the embedding's rows that the text uses, once all layers are descended."""
+        stream = self._stream
+        total = 0
+        for batch, gradient in enumerate(self._gradients):
+            stream.table = stream.table.detach().requires_grad_()
+            hidden = stream.arguments(stream.skeleton.layers[0], batch)[0][0]
+            total += torch.autograd.grad(hidden, stream.skeleton.embedding.weight, gradient)[0]
+        return total
+
+    def _saved(self, layer: int) -> Path:
+        return self._folder / f"climb-{layer}.pt"
+
+    def _project(self, weights: dict[str, Any], piece: Any) -> tuple[Any, Any]:
+        leaf = piece.clone().requires_grad_()
+        with Products(weights, Listener()):
+            return leaf, self._stream.skeleton.head(leaf)
+
+    def _likelihood_gradient(self, raw: Any, batch: int, seed: int) -> Any:
+        """At the head's output, through whatever scaling or capping the model applies after it."""
+        leaf = raw.detach().requires_grad_()
+        logits = self._stream.logits(lambda _: leaf[None], batch)[0]
+        odds = logits.detach().softmax(-1)
+        draws = torch.rand(len(odds), 1, generator=torch.Generator().manual_seed(seed)).to(odds.device)
+        totals = odds.cumsum(-1)
+        drawn = torch.searchsorted(totals, draws * totals[:, -1:]).clamp_(max=odds.shape[1] - 1)
+        return torch.autograd.grad(logits, leaf, odds.scatter_add_(1, drawn, -torch.ones_like(draws)))[0]
+
+    def _build(self, layer: Any, weights: dict[str, Any], graph: _Graph) -> None:
+        graph.args = (graph.args[0].detach().requires_grad_(), *graph.args[1:])
+        self._current.graph = graph
+        with Products(weights, graph.tracer):
+            graph.roots = [hidden_of(layer(*graph.args, **graph.kwargs))]
+        del self._current.graph
+        if graph.routed:
+            (graph.at_mixed,) = torch.autograd.grad(graph.roots, graph.mixed, graph.seeds, retain_graph=True)
+
+    def _cut(self, *args: Any, **kwargs: Any) -> Any:
+        graph = self._current.graph
+        arguments = (*args, *kwargs.values())
+        graph.routed = tuple(part.reshape(-1, part.shape[-1]) for part in arguments)
+        graph.mixed = graph.mixed.detach().requires_grad_()
+        return graph.mixed.view(arguments[0].shape)
+
+    def _through_experts(
+        self, experts: RoutedExperts, graphs: list[_Graph], digest: Callable[[Traces], Any]
+    ) -> Iterator[Any]:
+        routing = Routing(
+            *(torch.cat([graph.routed[part].detach() for graph in graphs]) for part in range(3))
+        )
+        at_mixed = torch.cat([graph.at_mixed for graph in graphs])
+        at_hidden, at_weights = torch.zeros_like(routing.hidden), torch.zeros_like(routing.weights)
+
+        def run(index: int) -> tuple[list[tuple[Any, Any]], Any]:
+            all_tokens, all_places = torch.where(routing.chosen == index)
+            expert = experts.load(index) if len(all_tokens) else None
+            shares, traces = [], []
+            for part in token_runs(len(all_tokens)):
+                assert expert is not None
+                tokens, places, tracer = all_tokens[part], all_places[part], _Tracer()
+                hidden, seed = routing.hidden[tokens].requires_grad_(), at_mixed[tokens]
+                outputs = expert(hidden, tracer)
+                # Each place belongs to one expert, so no other thread writes it.
+                at_weights[tokens, places] = (outputs.detach() * seed).sum(1)
+                share, traced = tracer.backward(
+                    [outputs], [seed * routing.weights[tokens, places, None]], hidden
+                )
+                shares.append((tokens, share))
+                traces.append(traced)
+            return shares, digest(_joined(traces))
+
+        for shares, digested in self._stream.workers.map(run, range(experts.count)):
+            for tokens, share in shares:
+                at_hidden.index_add_(0, tokens, share)
+            yield digested
+        sizes = [len(graph.at_mixed) for graph in graphs]
+        for graph, *seeds in zip(graphs, at_hidden.split(sizes), at_weights.split(sizes), strict=True):
+            graph.roots += [graph.routed[0], graph.routed[2]]
+            graph.seeds += seeds
+
+
+def _pulled_back(item: tuple[tuple[Any, Any], Any]) -> Any:
+    (leaf, outputs), seed = item
+    return torch.autograd.grad(outputs, leaf, seed)[0]

@@ -1,0 +1,181 @@
+"""Gives each tensor the type that makes the best use of a number of bytes."""
+
+import heapq
+import itertools
+import statistics
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ggufsmith.calibration.settings import CalibrationSettings
+from ggufsmith.choosing import Choice, model_count, protected_types
+from ggufsmith.errors import UsageError
+from ggufsmith.header.layout import DEFAULT_ALIGNMENT, padded
+from ggufsmith.model import Model
+from ggufsmith.progress import ProgressCallback
+from ggufsmith.quant import formats
+from ggufsmith.quant.recipes import files
+from ggufsmith.units import format_size
+
+_NARROW = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0")
+_K_QUANTS = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_0")
+# Mean squared error on Gaussian weights, relative to q4_0's.
+_ERRORS = {
+    "q2_k": 10.7, "q3_k": 3.2, "q4_0": 1.0, "iq4_xs": 0.85, "iq4_nl": 0.82, "q4_k": 0.75, "q4_1": 0.74,
+    "q5_0": 0.25, "q5_k": 0.18, "q5_1": 0.17, "q6_k": 0.043, "q8_0": 0.0038,
+}  # fmt: skip
+# The fixed rule: a tensor's effect follows from its role, whatever its size. So a stack of experts, which
+# is large and of which a token uses little, gets fewer bits than attention or a shared expert.
+_EFFECTS = {"attn_v": 2.5, "attn_qkv": 5.0, "attn_k": 1.3, "ffn_gate_up": 4.0, "ffn_down": 2.5, "ffn_": 2.0}
+# For each layer of the model.
+_END_EFFECTS = {"output.weight": 1.5, "token_embd.weight": 0.2}
+
+Costs = Mapping[str, Mapping[str, float]]
+
+
+class _Option(NamedTuple):
+    size: int
+    cost: float
+    type: str
+
+
+def fit_types(
+    model: Model,
+    choice: Choice,
+    budget: int,
+    settings: CalibrationSettings | None,
+    workdir: Path | None,
+    *,
+    fixed: Collection[str] = frozenset(),
+    threads: int | None = None,
+    progress: ProgressCallback | None = None,
+    notes: list[str],
+) -> Choice:
+    """`budget` is for the tensors' padded data. Those in `fixed` keep their type in `choice`."""
+    candidates = _candidates(model, choice, fixed)
+    kept = sum(_size(model, name, kind) for name, kind in choice.types.items() if name not in candidates)
+    sizes = [[_size(model, name, kind) for kind in kinds] for name, kinds in candidates.items()]
+    if (excess := kept + sum(map(min, sizes)) - budget) > 0:
+        smaller = ", or a K-quant output type such as q4_k_m" if "q2_k" not in _family(choice) else ""
+        raise UsageError(
+            f"the target is too small: with the smallest types of {choice.label}'s family the output is "
+            f"still {format_size(excess)} over it; give a larger target{smaller}"
+        )
+
+    costs = {
+        name: {kind: _effect(model, name) * _ERRORS[kind] for kind in candidates[name]} for name in candidates
+    }
+    if settings is None or workdir is None:
+        notes.append("types were fitted to the target by a fixed rule; with --calibration they are measured")
+    else:
+        kinds = sorted({kind for kinds in candidates.values() for kind in kinds})
+        costs = _with_measured(costs, _measured(model, settings, workdir, kinds, threads, progress, notes))
+    options = {
+        name: [_Option(_size(model, name, kind), cost, kind) for kind, cost in costs[name].items()]
+        for name in candidates
+    }
+    types = choice.types | _cheapest_within(options, budget - kept)
+    if (spare := budget - kept - sum(map(max, sizes))) > 0:
+        notes.append(f"with the family's largest types, the output is {format_size(spare)} under its target")
+    fallbacks = {name: kind for name, kind in choice.fallbacks.items() if name not in candidates}
+    return _labelled(model, replace(choice, types=types, fallbacks=fallbacks))
+
+
+def _family(choice: Choice) -> tuple[str, ...]:
+    label = choice.label.lower()
+    if label in ("q8align", "tq1_0", "tq2_0"):
+        raise UsageError(f"{label} has no family of types to fit a target with; use q4_k_m, iq4_xs or q4_0")
+    if label.startswith("iq4"):
+        return (*_K_QUANTS, "iq4_xs", "iq4_nl")
+    return _NARROW if label in _NARROW else _K_QUANTS
+
+
+def _candidates(model: Model, choice: Choice, fixed: Collection[str]) -> dict[str, list[str]]:
+    """The types that each free tensor may get. Rows too short for a K-quant get the 32-wide ones."""
+    family, protected = _family(choice), protected_types(model)
+    candidates = {}
+    for name, view in model.tensors.items():
+        if name in fixed or name in protected or choice.types[name] in ("mxfp4", "q8align"):
+            continue
+        offered = family if view.shape[-1] % 256 == 0 else dict.fromkeys(family + _NARROW)
+        if kinds := [kind for kind in offered if view.shape[-1] % formats.FORMATS[kind].block == 0]:
+            candidates[name] = kinds
+    return candidates
+
+
+def _size(model: Model, name: str, kind: str) -> int:
+    return padded(formats.nbytes(kind, model.tensors[name].shape), DEFAULT_ALIGNMENT)
+
+
+def _effect(model: Model, name: str) -> float:
+    if name in _END_EFFECTS:
+        tied = "output.weight" not in model.tensors
+        return model_count(model, "block_count", 1) * (
+            sum(_END_EFFECTS.values()) if tied else _END_EFFECTS[name]
+        )
+    return next((effect for role, effect in _EFFECTS.items() if f".{role}" in name), 1.0)
+
+
+def _measured(
+    model: Model,
+    settings: CalibrationSettings,
+    workdir: Path,
+    kinds: list[str],
+    threads: int | None,
+    progress: ProgressCallback | None,
+    notes: list[str],
+) -> Costs:
+    from ggufsmith.calibration.text import require_runnable
+
+    require_runnable(model, settings.text)
+    from ggufsmith.calibration.session import Session
+    from ggufsmith.calibration.store import locked_store
+
+    session = Session(model, settings, threads, progress, notes)
+    session.thread_count(session.ids.size, hessians=True)
+    with locked_store(workdir) as store:
+        return session.survey(store, kinds).costs
+
+
+def _with_measured(ruled: Costs, measured: Costs) -> dict[str, dict[str, float]]:
+    """A tensor that has no measurement of its own gets the rule's, brought to the same scale."""
+    pairs = [(name, kind) for name in ruled for kind in ruled[name] if kind in measured.get(name, ())]
+    scale = statistics.median([measured[name][kind] / ruled[name][kind] for name, kind in pairs] or [1.0])
+    return {
+        name: {kind: measured.get(name, {}).get(kind, scale * cost) for kind, cost in costs.items()}
+        for name, costs in ruled.items()
+    }
+
+
+def _cheapest_within(options: Mapping[str, list[_Option]], budget: int) -> dict[str, str]:
+    """From the smallest types, takes again and again the step that still fits and gains most for its bytes."""
+    chosen = {name: min(each) for name, each in options.items()}
+    left = budget - sum(option.size for option in chosen.values())
+
+    def steps(name: str) -> list[tuple[float, str, _Option, _Option]]:
+        now = chosen[name]
+        better = (each for each in options[name] if each.size > now.size and each.cost <= now.cost)
+        return [((each.cost - now.cost) / (each.size - now.size), name, now, each) for each in better]
+
+    waiting = sorted(itertools.chain.from_iterable(map(steps, options)))
+    while waiting:
+        _, name, start, end = heapq.heappop(waiting)
+        if chosen[name] == start and end.size - start.size <= left:
+            chosen[name], left = end, left - (end.size - start.size)
+            for step in steps(name):
+                heapq.heappush(waiting, step)
+    return {name: option.type for name, option in chosen.items()}
+
+
+def _labelled(model: Model, choice: Choice) -> Choice:
+    """A file that was asked for as floats is named after the type that most of its weights now have."""
+    weights: Counter[str] = Counter()
+    for name, kind in choice.types.items():
+        weights[kind] += model.tensors[name].size
+    commonest = files.builtin_name(weights.most_common(1)[0][0])
+    if choice.label.lower() not in formats.FLOAT_TYPES or commonest is None:
+        return choice
+    recipe = files.builtin(commonest)
+    return replace(choice, label=str(recipe.name), file_type=recipe.file_type or 0)

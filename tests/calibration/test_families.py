@@ -1,0 +1,39 @@
+"""Every registered family runs layer by layer as transformers runs it whole."""
+
+import numpy as np
+import pytest
+import torch
+
+from ggufsmith.calibration.feeds import Wiring
+from ggufsmith.calibration.live import LayerStream
+from ggufsmith.calibration.skeleton import Skeleton
+from ggufsmith.calibration.statistics import layer_statistics
+from ggufsmith.calibration.workers import workers
+from ggufsmith.choosing import protected_types
+from ggufsmith.model import load_model
+from support import llama, tiny
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_streamed_logits_are_transformers_own_and_every_matrix_is_reached(family):
+    ids = np.random.default_rng(0).integers(3, 250, (2, 24))
+    model = load_model(tiny.checkpoint(family))
+    skeleton = Skeleton(model, "cpu")
+    reached = {}
+    with workers(2) as pool:
+        stream = LayerStream(skeleton, ids, pool)
+        for _ in range(len(skeleton.layers) + 1):
+            for found in layer_statistics(stream, Wiring(skeleton), "all", hessians=False):
+                assert found.tokens == ids.size
+                for name in found.feed.tensors:
+                    assert found.moments.shape == model.tensors[name].shape[-1:]
+                    reached.setdefault(name, []).append(found.feed.matrix)
+        head = skeleton.read(skeleton.weight_name(skeleton.head))
+        logits = stream.logits(lambda hidden: torch.nn.functional.linear(hidden, head), 0)
+
+    expected = tiny.reference_logits(tiny.model(family), ids[1])
+    assert llama.logit_errors(logits[1].numpy(), expected).max() < 1e-9
+    matrices = model.tensors.keys() - protected_types(model)
+    if "output.weight" in matrices:
+        matrices.remove("token_embd.weight")
+    assert reached == {name: list(range(int(np.prod(model.tensors[name].shape[:-2])))) for name in matrices}
