@@ -41,6 +41,9 @@ def compare_blocks(blocks: NDArray[np.uint8], type: str, source: NDArray[Any], r
     """Blocks of any ggml type against the matrix that they were packed from."""
     if type in bounds.FLOAT_ERRORS:
         return _compare_floats(blocks, type, source)
+    if type in bounds.TERNARY_TYPES and _repacks_to(blocks, type, source):
+        # Three levels leave so large an error that every block would have to be examined.
+        return _tally(codec.compare(blocks, type, source), [], RUN)
     if type not in formats.KERNEL_TYPES:
         return _compare_decoded(codec.unpack(blocks, type), type, source, rounding)
     sums = codec.compare(blocks, type, source)
@@ -59,7 +62,8 @@ def compare_blocks(blocks: NDArray[np.uint8], type: str, source: NDArray[Any], r
 def compare_planes(values: NDArray[np.int8], scales: NDArray[np.float32], source: NDArray[Any]) -> Tally:
     """q8align planes against their source. One source has one packing, so equal bytes settle it."""
     try:
-        same = all(map(_same_bytes, (values, scales), q8align.pack(source)))
+        packed_values, packed_scales = q8align.pack(source)
+        same = _same_bytes(values, packed_values) and _same_bytes(scales, packed_scales)
     except QuantError:
         same = False
     if same:
@@ -67,7 +71,7 @@ def compare_planes(values: NDArray[np.int8], scales: NDArray[np.float32], source
         rows = 2 * -(-len(source) // (2 * _SAMPLED_SHARE))
         sample = q8align.unpack(values[:rows], scales[:rows])
         sums = codec.compare(sample.view(np.uint8), "f32", source[:rows])
-        return _tally(sums, np.empty(0, np.intp), RUN)
+        return _tally(sums, [], RUN)
     # Each scale is stored twice, and the decoder reads only the first copy.
     corners = scales.reshape(len(scales) // 2, -1, 2, 2)
     torn = (corners[..., 0, :] != corners[..., 1, :]).transpose(0, 2, 1).reshape(len(scales), -1)
@@ -149,7 +153,7 @@ def _acquitted(
     peaks = np.abs(source).reshape(len(source), -1, RUN).max(axis=2)
     sums = _row_energy(peaks), _row_energy(source), source.shape[1]
     # No importance makes an encoder give up every weight, so a block of zeros gets no such allowance.
-    blank = ~decoded.any(axis=1)
+    blank = np.asarray(~decoded.any(axis=1))
     plain, weighted = (bounds.block_limit(type, how, *sums) for how in (Rounding.NEAREST, rounding))
     passed: NDArray[np.bool_] = error <= np.where(blank, plain, weighted)
     if (rest := np.flatnonzero(~passed)).size:
@@ -171,6 +175,13 @@ def _in_order(
 def _row_energy(rows: NDArray[np.float32]) -> NDArray[np.float64]:
     energy: NDArray[np.float64] = np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
     return energy
+
+
+def _repacks_to(blocks: NDArray[np.uint8], type: str, source: NDArray[Any]) -> bool:
+    try:
+        return np.array_equal(blocks, codec.pack(source, type))
+    except QuantError:
+        return False
 
 
 def _same_bytes(first: NDArray[Any], second: NDArray[Any]) -> bool:

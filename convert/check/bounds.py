@@ -98,7 +98,8 @@ _FEEDBACK_MATRIX = Limit(2.0, 0.95)
 _EVEN_GRIDS = ("q4_0", "q5_0", "q3_k", "q6_k")
 _WEIGHTED_BLOCK_SHARE = {True: 0.9, False: 8.0}
 _WEIGHTED_MATRIX_SHARE = 0.3
-_IGNORING_IMPORTANCE = ("q8_0", "q8align", "tq1_0", "tq2_0")
+TERNARY_TYPES = ("tq1_0", "tq2_0")
+_IGNORING_IMPORTANCE = ("q8_0", "q8align", *TERNARY_TYPES)
 # Data that suits a type badly passes if our own encoder does about as badly on it.
 OWN_ENCODING_MARGIN = 1.1
 # Error feedback and codebook types keep no order and no bound on one block, so there a run is wrong only if
@@ -118,8 +119,8 @@ def block_limit(type: str, rounding: Rounding, peak_squares: Sums, energy: Sums,
 
 def matrix_limit(type: str, rounding: Rounding, peak_squares: float, energy: float) -> float:
     """The squared error allowed to a whole matrix."""
-    if type in FLOAT_ERRORS:
-        return math.inf  # the bound on each run is already as tight as it can be
+    if type in FLOAT_ERRORS or type in TERNARY_TYPES:
+        return math.inf  # the check of each block is already as tight as it can be
     if type not in GRIDS:
         # No code of Gaussian weights has a relative error under 2 ** -bits, and ggml's have about twice that.
         return energy * min(0.95, 3 * math.pow(2, -FORMATS[type].bits_per_weight)) ** 2

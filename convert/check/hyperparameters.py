@@ -39,6 +39,24 @@ _DEFAULTS: dict[str, Any] = {
     "rope.scaling.yarn_beta_slow": 1.0,
     "rope.scaling.yarn_log_multiplier": 0.0,
 }
+_SOFTMAX, _SIGMOID = 1, 2
+_WINDOW_PERIOD = "attention.sliding_window_pattern"
+_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "deepseek2": {"expert_gating_func": _SOFTMAX},
+    "glm4moe": {"expert_gating_func": _SIGMOID},
+    "glm-dsa": {"expert_gating_func": _SIGMOID},
+    "gemma2": {_WINDOW_PERIOD: 2},
+    "gemma3": {_WINDOW_PERIOD: 6, "rope.freq_base_swa": 10000.0},
+    "gpt-oss": {_WINDOW_PERIOD: 2},
+    "olmo2": {_WINDOW_PERIOD: 4},
+}
+# Under these keys, 0 means the same as 1.
+_ZERO_IS_ONE = (
+    "expert_group_count",
+    "expert_group_used_count",
+    "expert_weights_scale",
+    "rope.scaling.factor",
+)
 # Two converters may reach a derived constant by different roundings.
 _REAL_TOLERANCE = 1e-6
 
@@ -55,7 +73,7 @@ def check_hyperparameters(
         if wanted is None:
             notes.append(f"{key} = {brief(held)} was not checked: our conversion writes no such key.")
         elif not _same(held, wanted):
-            stated = brief(held) if key in found else "missing"
+            stated = brief(plain(found[key])) if key in found else "missing"
             problems.append(f"{key} is {stated}, and the source implies {brief(wanted)}")
         elif key in found and key in expected and not _same_type(found[key], expected[key]):
             problems.append(f"{key} has the type {type_name(found[key])}, not {type_name(expected[key])}")
@@ -68,7 +86,8 @@ def _effective(metadata: Mapping[str, MetaValue], prefix: str) -> dict[str, Any]
     stated = {
         key.removeprefix(prefix): plain(value) for key, value in metadata.items() if key.startswith(prefix)
     }
-    keys = _DEFAULTS | stated
+    keys = _DEFAULTS | _FAMILY_DEFAULTS.get(prefix.removesuffix("."), {}) | stated
+    keys |= {key: 1 for key in _ZERO_IS_ONE if keys[key] == 0}
     width, heads = keys.get("embedding_length"), keys.get("attention.head_count")
     head_size = width // heads if isinstance(width, int) and isinstance(heads, int) and heads else None
     tokens = metadata.get("tokenizer.ggml.tokens")
@@ -76,6 +95,7 @@ def _effective(metadata: Mapping[str, MetaValue], prefix: str) -> dict[str, Any]
     keys.setdefault("attention.key_length", head_size)
     keys.setdefault("attention.value_length", head_size)
     keys.setdefault("rope.dimension_count", keys["attention.key_length"])
+    keys.setdefault("rope.freq_base_swa", keys["rope.freq_base"])
     keys.setdefault("rope.scaling.original_context_length", keys.get("context_length"))
     keys.setdefault("vocab_size", len(tokens) if isinstance(tokens, list) else None)
     if keys["rope.scaling.type"] == "none":

@@ -93,7 +93,7 @@ class ShardWriter:
 
     def write(self, shards: Sequence[Shard], folder: Path, progress: ProgressCallback | None) -> None:
         total = sum(entry.nbytes for shard in shards for entry in shard.entries)
-        tick = progress and (lambda: progress(Progress("Restoring", self._done, total)))
+        tick = (lambda: progress(Progress("Restoring", self._done, total))) if progress else None
         for shard in shards:
             self._descriptor = system.open_for_writing(folder / shard.name)
             try:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ggufsmith import sharding
 from ggufsmith.archs.view import View
 from ggufsmith.check.bounds import Rounding, rounding_of
@@ -17,6 +19,7 @@ from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.model import Model, load_model
 from ggufsmith.progress import ProgressCallback
 from ggufsmith.source.gguf import GgufFile, open_gguf
+from ggufsmith.vocab.vocabulary import PREFIX, TokenType
 
 _HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
 
@@ -79,6 +82,7 @@ def verify_model(
         )
         check = Check(name="architecture", summary=model.architecture, problems=(problem,))
         return Verification(path=opened.paths[0], checks=(check,), tensors=(), notes=())
+    model = _trimmed_like(opened, model)
     if (rank := sharding.read_rank(opened.metadata, opened.paths[0])) is not None:
         model = sharding.rank_model(model, rank)
     notes: list[str] = []
@@ -121,6 +125,26 @@ def load_like(opened: GgufFile, source: Any, pre_tokenizer: str | None, options:
         if pre_tokenizer is not None or not isinstance(stated_pre, str) or stated_pre == "default":
             raise
     return load_model(source, pre_tokenizer=stated_pre, **options)
+
+
+def _trimmed_like(opened: GgufFile, model: Model) -> Model:
+    """llama.cpp's converter drops the rows that only pad some embeddings, such as Gemma 3's."""
+    tokens, kinds = opened.metadata.get(PREFIX + "tokens"), model.metadata.get(PREFIX + "token_type")
+    embedding = opened.tensors.get(_EMBEDDING)
+    if not (isinstance(tokens, list) and isinstance(kinds, np.ndarray) and embedding):
+        return model
+    count = len(tokens)
+    if not embedding.shape[0] == count < len(kinds) or (kinds[count:] != TokenType.UNUSED).any():
+        return model
+    metadata: dict[str, Any] = dict(model.metadata)
+    for key in metadata.keys() & {PREFIX + "tokens", PREFIX + "token_type", PREFIX + "scores"}:
+        metadata[key] = metadata[key][:count]
+    for key in metadata.keys() & {f"{model.architecture}.vocab_size"}:
+        metadata[key] = count
+    rows = {
+        name: model.tensors[name].slice(0, 0, count) for name in model.tensors.keys() & {_HEAD, _EMBEDDING}
+    }
+    return replace(model, metadata=metadata, tensors=model.tensors | rows)
 
 
 def paired(opened: GgufFile, views: Mapping[str, View]) -> tuple[list[Pair], tuple[str, ...]]:

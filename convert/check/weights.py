@@ -57,7 +57,7 @@ class WeightComparison:
     ) -> tuple[list[TensorCheck], list[str]]:
         """A verdict on each tensor, and what is wrong with those that fail."""
         total = sum(pair.tensor.nbytes for pair in pairs)
-        tick = progress and (lambda: progress(Progress("Verifying", self._done, total)))
+        tick = (lambda: progress(Progress("Verifying", self._done, total))) if progress else None
         work = ((pair, slab) for pair in pairs for slab in pair.slabs())
         parallel.run(work, self._compare, self._threads, tick=tick)
         checks, problems = [], []

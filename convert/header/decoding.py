@@ -43,7 +43,7 @@ class _Cursor:
     def __init__(self, stream: BinaryIO, size: int) -> None:
         self.size = size
         self.position = 0
-        self.order = "<"
+        self.order: values.ByteOrder = "<"
         self._stream = stream
         self._buffer = b""
         self._strings_left = layout.MAX_STRINGS

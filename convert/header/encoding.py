@@ -8,7 +8,7 @@ import numpy as np
 from ggufsmith.errors import UnsupportedError, reported_as
 from ggufsmith.header import layout, values
 from ggufsmith.header.layout import TensorInfo
-from ggufsmith.header.values import MetaValue
+from ggufsmith.header.values import ByteOrder, MetaValue
 from ggufsmith.quant import formats
 
 _JOINED = 1024
@@ -18,7 +18,7 @@ def encode_header(
     metadata: Mapping[str, MetaValue], infos: Sequence[TensorInfo], big_endian: bool = False
 ) -> bytes:
     """Everything before the first tensor's data, padding included. Refuses what could not be read back."""
-    order = ">" if big_endian else "<"
+    order: ByteOrder = ">" if big_endian else "<"
     with reported_as(UnsupportedError, ValueError):
         alignment = layout.alignment_of(metadata)
     parts = [layout.MAGIC, struct.pack(order + "IQQ", layout.VERSION, len(infos), len(metadata))]
@@ -49,14 +49,14 @@ def encode_header(
     return b"".join(parts)
 
 
-def _name(name: str, limit: int, order: str) -> bytes:
+def _name(name: str, limit: int, order: ByteOrder) -> bytes:
     raw = name.encode("utf-8", values.TEXT_ERRORS)
     if not 0 < len(raw) <= limit:
         raise ValueError(f"its name has {len(raw)} bytes, and GGUF allows 1 to {limit}")
     return struct.pack(order + "Q", len(raw)) + raw
 
 
-def _strings(texts: Sequence[str], order: str) -> bytes:
+def _strings(texts: Sequence[str], order: ByteOrder) -> bytes:
     """Each text after its length. A vocabulary is long, so no loop here runs in Python."""
     try:
         raws = list(map(str.encode, texts))
@@ -70,7 +70,7 @@ def _strings(texts: Sequence[str], order: str) -> bytes:
     return b"".join(b"".join(parts[start : start + _JOINED]) for start in range(0, len(parts), _JOINED))
 
 
-def _value(value: MetaValue, order: str) -> bytes:
+def _value(value: MetaValue, order: ByteOrder) -> bytes:
     element = values.element_type(value)
     type_id = values.TYPE_IDS[element]
     if isinstance(value, str):
@@ -89,7 +89,7 @@ def _value(value: MetaValue, order: str) -> bytes:
     return struct.pack(order + "IIQ", values.ARRAY_ID, type_id, value.size) + raw
 
 
-def _placement(info: TensorInfo, order: str) -> bytes:
+def _placement(info: TensorInfo, order: ByteOrder) -> bytes:
     axes = len(info.shape)
     if axes > layout.MAX_DIMENSIONS:
         raise ValueError(f"it has {axes} axes, and ggml allows {layout.MAX_DIMENSIONS}")

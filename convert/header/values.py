@@ -1,6 +1,6 @@
 """Metadata values. Each carries its GGUF type, so one that is read is written back as it was."""
 
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 # A plain int is a u32 and a plain float an f32. Numpy scalars and arrays have their own types.
 MetaValue: TypeAlias = str | bool | int | float | np.generic | list[str] | NDArray[Any]
 Metadata: TypeAlias = dict[str, MetaValue]
+ByteOrder: TypeAlias = Literal["<", ">"]
 
 STRING_ID = 8
 ARRAY_ID = 9

@@ -59,7 +59,9 @@ def skewed_imatrix(path, model):
 @pytest.mark.parametrize("recipe", BUILTIN)
 @pytest.mark.parametrize("family", ["dbrx", "qwen3_moe", "minimax_m2"])
 def test_each_recipes_file_is_verified_restored_and_inspected(tmp_path, family, recipe):
-    source = tiny.checkpoint(family, wide=True)
+    source = tiny.checkpoint(
+        family, wide=True, **{"n_layers" if family == "dbrx" else "num_hidden_layers": 1}
+    )
     (planned,) = ggufsmith.convert(source, tmp_path / "m.gguf", recipe).files
     result = assert_passes(planned.path, source)
     assert result.notes == ()
@@ -87,7 +89,7 @@ def test_each_family_is_verified_and_restored(tmp_path, family):
 
 @pytest.mark.parametrize("recipe", ["q4_0", "q5_1", "q2_k", "q3_k_m", "q4_k_m", "q6_k", "iq4_nl", "iq4_xs"])
 def test_importance_weights_pass_and_hide_no_swap(tmp_path, recipe):
-    wide, source = converted("qwen3_moe", wide=True)
+    wide, source = converted("qwen3_moe", wide=True, num_hidden_layers=1)
     path, name = tmp_path / "m.gguf", "blk.0.ffn_gate_exps.weight"
     ggufsmith.convert(source, path, recipe, imatrix=skewed_imatrix(tmp_path / "i.gguf", wide))
     assert_passes(path, source)
@@ -124,6 +126,22 @@ def test_options_of_conversion_are_told_from_the_file(tmp_path, family, outtype,
     source = tiny.checkpoint(family)
     for file in ggufsmith.convert(source, tmp_path / "m.gguf", outtype, verify=True, **options).files:
         assert_passes(file.path, source)
+
+
+def test_what_llama_cpps_converter_spells_differently_passes(tmp_path):
+    path, source = converted("llama")
+    defaults = {
+        "llama.attention.key_length": None,
+        "llama.expert_count": 0,
+        "llama.rope.scaling.type": "none",
+    }
+    assert assert_passes(damage.rewritten(path, tmp_path / "m", defaults), source).notes == ()
+
+    # It also drops the rows that only pad Gemma 3's embedding.
+    live = tiny.model("llama")
+    live.resize_token_embeddings(len(tiny.tokenizer()))
+    ggufsmith.convert(live, tmp_path / "trimmed.gguf", "q8_0", tokenizer=tiny.tokenizer())
+    assert_passes(tmp_path / "trimmed.gguf", source)
 
 
 def test_a_ranks_file_must_hold_that_ranks_share(tmp_path):
