@@ -15,8 +15,6 @@ from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.progress import ProgressCallback
 from ggufsmith.source import live
 from ggufsmith.source.files import Files, MemoryFiles, WithTokenizer, decode_json_object, read_bytes
-from ggufsmith.source.lora import adapters
-from ggufsmith.source.lora.merging import merge
 from ggufsmith.source.quantized.decoding import decode_tensors
 from ggufsmith.source.repository import Folder, Repository, no_such_folder
 from ggufsmith.source.stored import Stored
@@ -69,18 +67,15 @@ def open_checkpoint(
         parts = opener.live(source, config, tokenizer, weights)
     float_type = _float_type(parts.tensors, parts.config)
     tensors = decode_tensors(parts.tensors, parts.config, parts.files)
-    found = adapters.from_model(parts.adapted) if parts.adapted is not None else []
     files = parts.files
-    if lora is not None:
-        repository = opener.repository(lora)
-        found += [adapters.from_repository(repository)] if weights else []
-        if tokenizer is None and any(map(repository.has, _VOCABULARIES)):
-            notes.append(
-                f"using the tokenizer and chat template that were saved with the adapter {repository}"
-            )
-            files = WithTokenizer(files, repository.files)
-    for adapter in found:
-        merge(tensors, parts.config, adapter, notes)
+    adapter = None if lora is None else opener.repository(lora)
+    if adapter is not None and tokenizer is None and any(map(adapter.has, _VOCABULARIES)):
+        notes.append(f"using the tokenizer and chat template that were saved with the adapter {adapter}")
+        files = WithTokenizer(files, adapter.files)
+    if weights and (adapter is not None or parts.adapted is not None):
+        from ggufsmith.source.lora.merging import merge_adapters
+
+        merge_adapters(tensors, parts.config, parts.adapted, adapter, notes)
     if tokenizer is not None:
         files = WithTokenizer(files, opener.tokenizer(tokenizer))
     return Checkpoint(
@@ -177,7 +172,13 @@ class _Opener:
         tensors = strip_wrappers(live.live_tensors(state))
         adapted = model if weights and getattr(model, "peft_config", None) else None
         if adapted is not None:
-            tensors = adapters.base_tensors(tensors)
+            from ggufsmith.source.lora.adapters import base_tensors
+
+            tensors = base_tensors(tensors)
+        elif any(".lora_A." in name for name in tensors):
+            raise UsageError(
+                "this state dict holds an adapter without its settings; pass the PEFT model itself"
+            )
         origin = getattr(config, "name_or_path", None) or settings.get("_name_or_path") or ""
         name = Folder(Path(str(origin))).name if origin else str(settings.get("model_type") or "model")
         return _Parts(settings, tensors, MemoryFiles(contents), name, adapted=adapted)

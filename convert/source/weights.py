@@ -5,7 +5,6 @@ from ggufsmith.source.raw import WeightFile
 from ggufsmith.source.repository import Repository, check_inside
 from ggufsmith.source.safetensors import read_safetensors
 from ggufsmith.source.stored import Stored
-from ggufsmith.source.torch_file import read_torch_file
 
 MAX_SHARDS = 10_000
 MAX_TENSORS = 2_000_000
@@ -53,6 +52,8 @@ def _read_or_fail(file: WeightFile) -> dict[str, Stored] | SourceError:
     try:
         if str(file).endswith(".safetensors"):
             return dict(read_safetensors(file))
+        from ggufsmith.source.torch_file import read_torch_file
+
         return read_torch_file(file)
     except SourceError as error:
         return error

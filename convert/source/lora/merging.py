@@ -9,18 +9,30 @@ import numpy as np
 from ggufsmith.errors import SourceError
 from ggufsmith.scratch import Scratch
 from ggufsmith.source.elements import row_count
-from ggufsmith.source.lora.adapters import Adapter
+from ggufsmith.source.lora.adapters import Adapter, from_model, from_repository
 from ggufsmith.source.lora.places import EMBEDDINGS, HEAD, Place, place_of
 from ggufsmith.source.lora.targets import Changes, changes_of, live_sides
 from ggufsmith.source.lora.updates import MergedTensor, Patch, Update
 from ggufsmith.source.raw import RowRange, read_floats
+from ggufsmith.source.repository import Repository
 from ggufsmith.source.stored import Stored
 
 _ROWS_COMPARED_AT_ONCE = 256
 
 
-def merge(tensors: dict[str, Stored], config: dict[str, Any], adapter: Adapter, notes: list[str]) -> None:
-    """Changes `tensors`, and `config` too if the adapter resizes the vocabulary or unties the head."""
+def merge_adapters(
+    tensors: dict[str, Stored], config: dict[str, Any], model: Any, saved: Repository | None, notes: list[str]
+) -> None:
+    """Merges the adapters of a live PEFT model, then a saved one. Either may be None.
+
+    Changes `tensors`, and `config` too if an adapter resizes the vocabulary or unties the head.
+    """
+    adapters = [] if model is None else from_model(model)
+    for adapter in adapters if saved is None else [*adapters, from_repository(saved)]:
+        _merge(tensors, config, adapter, notes)
+
+
+def _merge(tensors: dict[str, Stored], config: dict[str, Any], adapter: Adapter, notes: list[str]) -> None:
     base = _Base(tensors)
     settings = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     changes = changes_of(adapter, base.sides, config.get("model_type"))

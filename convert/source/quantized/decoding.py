@@ -1,31 +1,28 @@
 """Turns whatever a checkpoint stores into float tensors under their usual names."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 from ggufsmith.errors import SourceError, UnsupportedError
 from ggufsmith.source.elements import FP8, PLAIN_FLOATS
 from ggufsmith.source.files import Files
-from ggufsmith.source.quantized.bnb import decode_bitsandbytes
-from ggufsmith.source.quantized.compressed import decode_compressed
-from ggufsmith.source.quantized.fp4 import decode_mxfp4
-from ggufsmith.source.quantized.fp8 import decode_fp8
-from ggufsmith.source.quantized.gptq import decode_awq, decode_gptq
 from ggufsmith.source.quantized.parts import AGAIN, objects_in
 from ggufsmith.source.raw import Widened
 from ggufsmith.source.stored import Stored
 
-# By `quant_method`. Each replaces the parts of a weight with one decoded tensor.
-DECODERS: dict[str, Callable[[dict[str, Stored], Mapping[str, Any]], None]] = {
-    "fp8": decode_fp8,
-    "fbgemm_fp8": decode_fp8,
-    "modelopt": decode_fp8,
-    "gptq": decode_gptq,
-    "awq": decode_awq,
-    "compressed-tensors": decode_compressed,
-    "bitsandbytes": decode_bitsandbytes,
-    "mxfp4": decode_mxfp4,
+# For each `quant_method`, the module and the function that replace the parts of each weight with one tensor.
+# They are imported on demand, since most checkpoints need none.
+DECODERS = {
+    "fp8": ("fp8", "decode_fp8"),
+    "fbgemm_fp8": ("fp8", "decode_fp8"),
+    "modelopt": ("fp8", "decode_fp8"),
+    "gptq": ("gptq", "decode_gptq"),
+    "awq": ("gptq", "decode_awq"),
+    "compressed-tensors": ("compressed", "decode_compressed"),
+    "bitsandbytes": ("bnb", "decode_bitsandbytes"),
+    "mxfp4": ("fp4", "decode_mxfp4"),
 }
 
 # What quantizes activations and the KV cache in other engines. The weights do not depend on it.
@@ -51,8 +48,9 @@ def decode_tensors(
             "Convert from the float checkpoint; if this is one, remove quantization_config from its config"
         )
     # FP8 with its scales is plain to see, also where the config does not mention it.
-    DECODERS[method or "fp8"](tensors, settings)
-    if method is not None or len(tensors) != len(stored):
+    if method is not None or any(tensor.dtype in FP8 for tensor in tensors.values()):
+        module, function = DECODERS[method or "fp8"]
+        getattr(import_module(f"ggufsmith.source.quantized.{module}"), function)(tensors, settings)
         for name in [name for name in tensors if name.endswith(("_scale", "_point", "_ub"))]:
             if _ACTIVATION_SCALE.search(name):
                 del tensors[name]
