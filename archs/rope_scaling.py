@@ -104,6 +104,8 @@ class Yarn(Scaling):
         if gain is None:
             both = mscale and all_dim
             gain = yarn_gain(factor, mscale) / yarn_gain(factor, all_dim) if both else yarn_gain(factor)
+        if not 1e-3 <= gain <= 1e3:
+            section.config.malformed(section.key("attention_factor"), gain, "between 0.001 and 1000")
         yarn = cls(factor, original, gain, fast, slow, truncate, all_dim)
         if factor > 1 and yarn.ramp(h, fast or 32.0, slow or 1.0) != yarn.ramp(h, 32.0, 1.0):
             yarn.unusual_betas(section)
