@@ -86,7 +86,7 @@ class _Graph:
 
 
 class Backward:
-    """Call `climb` for each layer, `turn` once, then `descend` for each. `folder` holds the layers' inputs."""
+    """Call `climb` for each layer, `turn` once, then `descend` for each. `folder` holds their inputs."""
 
     def __init__(self, stream: LayerStream, folder: Path) -> None:
         self._stream = stream

@@ -150,7 +150,7 @@ def _with_measured(ruled: Costs, measured: Costs) -> dict[str, dict[str, float]]
 
 
 def _cheapest_within(options: Mapping[str, list[_Option]], budget: int) -> dict[str, str]:
-    """From the smallest types, takes again and again the step that still fits and gains most for its bytes."""
+    """From the smallest types, keeps taking the step that still fits and gains most for its bytes."""
     chosen = {name: min(each) for name, each in options.items()}
     left = budget - sum(option.size for option in chosen.values())
 

@@ -62,10 +62,6 @@ def calibrated_together(
     return models
 
 
-def calibrated(model: Model, types: Mapping[str, str], *args: Any, **kwargs: Any) -> Model:
-    return calibrated_together(model, [types], *args, **kwargs)[0]
-
-
 def _wanted(model: Model, choices: Sequence[Mapping[str, str]]) -> dict[str, tuple[str, ...]]:
     """The types to solve for. Blocks that the source already holds are exact, and stay."""
     wanted = {}

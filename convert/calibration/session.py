@@ -77,15 +77,10 @@ class Session:
     def survey(self, store: Store, types: Sequence[str] = ()) -> Survey:
         """Runs the pass with gradients, unless the store has its results with costs for these types."""
         fingerprint = self.fingerprint()
-        survey = store.survey(fingerprint)
+        survey = store.survey(fingerprint, len(self.skeleton.layers))
         if survey is None or not set(types) <= set(survey.types):
             survey = Survey(fingerprint, list(types))
-            # The caller may have turned gradients off.
-            with (
-                torch.inference_mode(False),
-                torch.enable_grad(),
-                self.streaming(surveyed_chunks(self.ids), hessians=True) as stream,
-            ):
+            with self.streaming(surveyed_chunks(self.ids), hessians=True) as stream:
                 Surveyor(stream, store, types).run(survey, self.report)
             store.write(survey)
         return survey

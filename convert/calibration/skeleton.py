@@ -31,7 +31,8 @@ class Skeleton:
             raise UsageError("running a model needs its Hugging Face checkpoint; a GGUF is not enough")
         self.model = model
         self.device = _checked_device(device)
-        self.module = _empty_model(model, self.device)
+        with torch.inference_mode(False):
+            self.module = _empty_model(model, self.device)
         self.paths = {module: path for path, module in self.module.named_modules()}
         self.embedding = self.module.get_input_embeddings()
         self.head = self.module.get_output_embeddings()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -78,13 +79,13 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def survey(self, fingerprint: str) -> Survey | None:
+    def survey(self, fingerprint: str, layers: int) -> Survey | None:
         """That of an earlier run on the same model and text. Otherwise what it left is deleted."""
         try:
             survey = Survey(**self._read("survey"))
         except (TypeError, ValueError):
             survey = None
-        if survey and survey.fingerprint == fingerprint:
+        if survey and survey.fingerprint == fingerprint and self._guides_are_whole(layers):
             return survey
         self.delete("survey.json", "guides-*.pt", "climb-*.pt")
         return None
@@ -140,6 +141,9 @@ class Store:
             for pattern in (*patterns, ".*.tmp"):
                 for stale in self.folder.glob(pattern):
                     stale.unlink()
+
+    def _guides_are_whole(self, layers: int) -> bool:
+        return all(zipfile.is_zipfile(self.folder / f"guides-{layer}.pt") for layer in range(layers))
 
     def _read(self, record: str) -> dict[str, Any]:
         path = self.folder / f"{record}.json"

@@ -40,6 +40,9 @@ def workers(count: int) -> Iterator[Workers]:
         about = "the memory ran out; use fewer tokens or threads"
         stack.enter_context(reported_as(OutputError, MemoryError, torch.OutOfMemoryError, about=about))
         stack.enter_context(quietly())
+        # Whatever the caller has set, this thread must treat gradients as the new ones will.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         stack.enter_context(threadpoolctl.threadpool_limits(1, user_api="blas"))

@@ -2,12 +2,11 @@
 
 import argparse
 import dataclasses
+import inspect
 import statistics
 
 from ggufsmith.calibration.settings import COVERAGES, DEFAULT_CONTEXT, DEFAULT_TOKENS
 from ggufsmith.cli import console
-
-_PASSED_ON = "text tokens context expert_coverage device lora revision remote pre_tokenizer threads".split()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,8 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from ggufsmith.calibration.importance import calibrate
 
+    parameters = inspect.signature(calibrate).parameters.keys() - {"source"}
     with console.progress_bar() as progress:
-        options = {name: getattr(args, name) for name in _PASSED_ON}
+        options = {name: value for name, value in vars(args).items() if name in parameters}
         result = calibrate(args.source, args.outfile, progress=progress, **options)
     for note in result.notes:
         console.warn(note)

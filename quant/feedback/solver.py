@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.quant import _feedback
+from ggufsmith.quant import _feedback, codec
 from ggufsmith.quant.errors import NonFiniteError, RangeError
 from ggufsmith.quant.feedback.factoring import Factor
 from ggufsmith.quant.feedback.grids import GRIDS, SUPER_BLOCK, Floats, Grid
@@ -59,7 +59,7 @@ def _units(columns: Floats, grid: Grid) -> Floats:
     return _as_f16(units).astype(np.float32)
 
 
-def _round_band(ordered: Floats, units: Floats | None, factor: Factor, grid: Grid, baseline: bool) -> _Band:
+def _round_band(ordered: Floats, units: Floats | None, factor: Factor, grid: Grid) -> _Band:
     columns, rows = ordered.shape
     band = _Band(
         np.empty((columns, rows), np.int8),
@@ -67,6 +67,7 @@ def _round_band(ordered: Floats, units: Floats | None, factor: Factor, grid: Gri
         np.empty((columns, rows), np.float32),
         np.zeros(rows, np.float32),
     )
+    baseline = codec.simd_path() != "avx2"
     no_units = np.zeros((2, rows), np.float32)
     least, most = grid.scale_range or (0, 0)
     described = (grid.lowest, grid.highest, grid.uneven, grid.has_offset, units is not None, least, most)
@@ -124,20 +125,18 @@ def _transposed(rows: Floats) -> Floats:
     return columns
 
 
-def _round_rows(rows: Floats, factor: Factor, type: str, baseline: bool) -> tuple[Rounded, Floats]:
+def _round_rows(rows: Floats, factor: Factor, type: str) -> tuple[Rounded, Floats]:
     """Also gives the errors, as [columns in rounding order, rows]."""
     grid = GRIDS[type]
     columns = _transposed(rows)
     with np.errstate(over="ignore", invalid="ignore"):
         units = _units(columns, grid) if grid.scale_range else None
-        band = _round_band(columns[factor.order], units, factor, grid, baseline)
+        band = _round_band(columns[factor.order], units, factor, grid)
     blocks = np.ascontiguousarray(lay_out(_fields(band, units, factor, grid), type)[: len(rows)])
     return Rounded(blocks, band.loss[: len(rows)]), band.errors[:, : len(rows)]
 
 
-def _coupled_bands(
-    weights: Floats, factor: Factor, type: str, rows: Factor, baseline: bool
-) -> Iterator[Rounded]:
+def _coupled_bands(weights: Floats, factor: Factor, type: str, rows: Factor) -> Iterator[Rounded]:
     """The same idea along the other axis: a band of rows takes on the errors of the bands before it."""
     errors = np.empty_like(weights)
     places = np.argsort(factor.order)
@@ -145,25 +144,20 @@ def _coupled_bands(
         band = slice(start, start + _feedback.LANES)
         # Rows of one band are rounded at once, so what they would pass among themselves is taken out.
         shift = np.linalg.solve(rows.shares[band, band], rows.shares[band, :start]) @ errors[:start]
-        rounded, own = _round_rows(weights[rows.order[band]] + shift, factor, type, baseline)
+        rounded, own = _round_rows(weights[rows.order[band]] + shift, factor, type)
         errors[band] = own[places].T - shift
         yield rounded
 
 
-def solve(
-    weights: Floats, factor: Factor, type: str, rows: Factor | None = None, *, baseline: bool = False
-) -> Rounded:
-    """`factor` is that of the Hessian of the inputs, and `rows` that of the outputs, if it is known.
-
-    `baseline` does without AVX2.
-    """
+def solve(weights: Floats, factor: Factor, type: str, rows: Factor | None = None) -> Rounded:
+    """`factor` is that of the Hessian of the inputs, and `rows` that of the outputs, if it is known."""
     if not np.isfinite(weights).all():
         raise NonFiniteError("a weight is not finite")
     if rows is None:
         starts = range(0, len(weights), _BAND_ROWS)
-        bands = [_round_rows(weights[at : at + _BAND_ROWS], factor, type, baseline)[0] for at in starts]
+        bands = [_round_rows(weights[at : at + _BAND_ROWS], factor, type)[0] for at in starts]
     else:
-        bands = list(_coupled_bands(weights, factor, type, rows, baseline))
+        bands = list(_coupled_bands(weights, factor, type, rows))
     places = slice(None) if rows is None else np.argsort(rows.order)
     blocks = np.concatenate([band.blocks for band in bands])
     return Rounded(blocks[places], np.concatenate([band.loss for band in bands])[places])

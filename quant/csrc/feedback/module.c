@@ -2,7 +2,12 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "cpu.h"
 #include "group.h"
+
+#ifdef FEEDBACK_AVX2
+static int has_avx2;
+#endif
 
 enum { TRIALS, WEIGHTS, CARRIED, FEEDBACK, PIVOTS, UNITS, ERRORS, LEVELS, SCALES, LOSS, BUFFERS };
 
@@ -57,7 +62,7 @@ static PyObject *round_group(PyObject *module, PyObject *args) {
     };
     void (*kernel)(const Group *) = round_group_baseline;
 #ifdef FEEDBACK_AVX2
-    if (!baseline && __builtin_cpu_supports("avx2")) kernel = round_group_avx2;
+    if (!baseline && has_avx2) kernel = round_group_avx2;
 #endif
     const int valid = sizes_agree(b, &group);
     if (valid) {
@@ -79,6 +84,9 @@ static struct PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT, .m_name = "_feedback", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__feedback(void) {
+#ifdef FEEDBACK_AVX2
+    has_avx2 = cpu_has_avx2();
+#endif
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddIntConstant(module, "LANES", LANES) < 0) Py_CLEAR(module);
     return module;

@@ -1,0 +1,84 @@
+"""Fitting types to --target-size and --target-bpw."""
+
+import gguf
+import numpy as np
+import pytest
+
+import ggufsmith
+from support import llama, tiny
+
+NARROW = {"q4_0", "q4_1", "q5_0", "q5_1", "q8_0"}
+K_QUANTS = {"q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_0"}
+
+
+@pytest.fixture(scope="module")
+def source():
+    return tiny.checkpoint("qwen3_moe", wide=True)
+
+
+def types_of(plan):
+    return {tensor.name: tensor.type for tensor in plan.files[0].tensors if tensor.type != "f32"}
+
+
+def bits(kind):
+    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind.upper()]]
+    return 8 * size / block
+
+
+@pytest.mark.parametrize(
+    ("outtype", "family", "least"),
+    [("q4_0", NARROW, 4.8), ("q4_k_m", K_QUANTS, 3), ("iq4_xs", K_QUANTS | {"iq4_xs", "iq4_nl"}, 3)],
+)
+def test_any_target_is_met_closely_from_below_within_the_family(source, outtype, family, least):
+    for target in np.random.default_rng(0).uniform(least, 7, 5).tolist():
+        plan = ggufsmith.plan(source, outtype=outtype, target_bpw=target)
+        assert target - 0.35 < 8 * plan.size / plan.parameters <= target
+        assert set(types_of(plan).values()) <= family
+
+
+def test_the_fixed_rule_says_so_and_favours_attention_over_experts(source, tmp_path):
+    result = ggufsmith.convert(source, tmp_path / "a.gguf", "q4_k_m", target_bpw=4.2)
+    assert any("fixed rule" in note for note in result.notes)
+    types = types_of(result)
+    assert bits(types["blk.0.attn_v.weight"]) > bits(types["blk.0.ffn_up_exps.weight"])
+    assert np.isfinite(llama.logits(tmp_path / "a.gguf")[1]).all()
+
+
+def test_pinned_types_stay_and_floats_are_relabelled(source):
+    plan = ggufsmith.plan(source, outtype="bf16", target_bpw=4.9, tensor_types=["attn_v=q2_k"])
+    assert types_of(plan)["blk.0.attn_v.weight"] == "q2_k"
+    assert plan.files[0].outtype.upper().startswith("Q4_K")
+
+
+def test_rows_too_short_for_k_quants_get_narrow_types():
+    plan = ggufsmith.plan(tiny.checkpoint("qwen3_moe"), outtype="q4_k_m", target_bpw=5.5)
+    assert types_of(plan)["blk.0.ffn_up_exps.weight"] in NARROW
+
+
+@pytest.mark.parametrize(("outtype", "message"), [("q4_0", "too small"), ("q8align", "no family")])
+def test_an_impossible_target_is_refused_before_calibration(source, text, tmp_path, outtype, message):
+    seen = []
+    with pytest.raises(ggufsmith.UsageError, match=message):
+        ggufsmith.convert(
+            source, tmp_path / "a.gguf", outtype, target_bpw=4, calibration=text, progress=seen.append
+        )
+    assert not seen
+
+
+def test_measured_types_follow_the_effect_on_the_output_and_are_saved(text, tmp_path):
+    """The two layers have the same roles and sizes, but the second's feed-forward part hardly counts."""
+    live = tiny.model("llama")
+    for layer, gain in zip(live.model.layers, (30, 1e-3), strict=False):
+        layer.mlp.down_proj.weight.data *= gain
+    options = {"tokenizer": tiny.tokenizer()}
+    target = ggufsmith.plan(live, outtype="q5_1", pure=True, **options).size
+    path = tmp_path / "a.gguf"
+    result = ggufsmith.convert(
+        live, path, "q4_0", target_size=target, calibration=text, calibration_tokens=256, **options
+    )
+    types = types_of(result)
+    assert path.stat().st_size <= target
+    assert not any("fixed rule" in note for note in result.notes)
+    assert bits(types["blk.0.ffn_up.weight"]) >= 5.5
+    assert types["blk.1.ffn_up.weight"] == "q4_0"
+    assert types_of(ggufsmith.plan(live, outtype="q4_0", recipe=result.recipes[0], **options)) == types
