@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import difflib
 import json
 import math
@@ -32,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     if args.key is not None:
         _say_value(found, args.key)
     elif args.json:
-        console.say_json(_as_json(found))
+        print(_as_json(found))
     else:
         details = [] if args.summary else [_metadata_table(found), _tensor_table(found)]
         console.say("\n\n".join([*details, _group_table(found), _headline(found)]))
@@ -54,13 +53,30 @@ def _say_value(found: Inspection, key: str) -> None:
         sys.stdout.buffer.flush()
 
 
-def _as_json(found: Inspection) -> dict[str, Any]:
-    return {
+def _as_json(found: Inspection) -> str:
+    """An entry to a line. json's own indenting runs in Python, and would double the time on a vocabulary."""
+    sections = {
         **vars(found),
-        "groups": [dataclasses.asdict(group) for group in found.groups],
-        "tensors": [vars(tensor) for tensor in found.tensors],
+        "paths": list(map(str, found.paths)),
+        "groups": list(map(vars, found.groups)),
+        "tensors": list(map(vars, found.tensors)),
         "metadata": {key: _finite(value) for key, value in found.metadata.items()},
     }
+    lines = (f'  "{name}": {_json_section(value)}' for name, value in sections.items())
+    return "{\n" + ",\n".join(lines) + "\n}"
+
+
+def _json_section(section: Any) -> str:
+    if isinstance(section, dict):
+        brackets, entries = (
+            "{}",
+            [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in section.items()],
+        )
+    elif isinstance(section, list):
+        brackets, entries = "[]", list(map(json.dumps, section))
+    else:
+        return json.dumps(section)
+    return brackets[0] + ",".join(f"\n    {entry}" for entry in entries) + "\n  " + brackets[1]
 
 
 def _finite(value: Any) -> Any:

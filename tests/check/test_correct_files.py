@@ -6,13 +6,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import ggufsmith
 from ggufsmith.imatrix import write_imatrix
 from ggufsmith.quant.recipes.files import BUILTIN
 from support import damage, llama, tiny
-from support.converted import converted
+from support.converted import converted, tensors_in
 
 # The relative error of Gaussian weights under each recipe's narrowest type, with room to spare.
 LOSSES = {
@@ -30,10 +30,6 @@ LOSSES = {
 
 def loss_of(recipe):
     return next((loss for start, loss in LOSSES.items() if recipe.startswith(start)), 0.15)
-
-
-def tensors_in(folder):
-    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
 def assert_passes(path, source, **options):
@@ -128,10 +124,22 @@ def test_options_of_conversion_are_told_from_the_file(tmp_path, family, outtype,
         assert_passes(file.path, source)
 
 
+def test_a_calibrated_file_passes_and_hides_no_swap(tmp_path):
+    source, path = tiny.checkpoint("qwen3_moe", wide=True, num_hidden_layers=1), tmp_path / "m.gguf"
+    (tmp_path / "text.txt").write_text(llama.TEXT * 8)
+    ggufsmith.convert(source, path, "q3_k_m", calibration=tmp_path / "text.txt", calibration_tokens=512)
+    assert "error-feedback" in assert_passes(path, source).checks[-1].summary
+    swapped = damage.with_bytes_changed(
+        path, tmp_path / "bad", "blk.0.ffn_up_exps.weight", damage.swap_experts
+    )
+    assert len(ggufsmith.verify(swapped, source).problems) == 2
+    assert ggufsmith.restore(path, tmp_path / "back").dtype == "bf16"
+
+
 def test_what_llama_cpps_converter_spells_differently_passes(tmp_path):
     path, source = converted("llama")
     defaults = {
-        "llama.attention.key_length": None,
+        "llama.rope.dimension_count": None,
         "llama.expert_count": 0,
         "llama.rope.scaling.type": "none",
     }

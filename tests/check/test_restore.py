@@ -4,20 +4,15 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import ggufsmith
 from ggufsmith.cli.main import main
 from support import damage, llama, tiny
-from support.converted import converted
+from support.converted import converted, tensors_in
 
 FIRST_FAMILIES = ("dbrx", "qwen3_moe", "minimax_m2", "granitemoe", "llama")
 IDS = range(3, 100)
-
-
-def tensors_in(folder):
-    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
 def assert_same_bits(restored, source):
