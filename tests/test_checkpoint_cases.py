@@ -48,6 +48,7 @@ SAME = {
     "null architectures": edit_json("config.json", lambda config: config | {"architectures": None}),
     "under text_config": edit_json("config.json", under_text_config),
     "pad_token_id -1": edit_json("config.json", lambda config: config | {"pad_token_id": -1}),
+    "an id with a point": edit_json("config.json", lambda config: config | {"eos_token_id": 2.0}),
     "stops as a list": edit_json("config.json", lambda config: config | {"eos_token_id": [2]}),
     "stops only in generation_config.json": edit_json("config.json", without("eos_token_id")),
     "an MTP layer that the tensors lack": edit_json(

@@ -113,6 +113,6 @@ def _ids(values: Mapping[str, Any], role: str, origin: str) -> list[int]:
     key = f"{role}_token_id"
     value = values.get(key)
     numbers = [number for number in (value if isinstance(value, list) else [value]) if number is not None]
-    if any(type(number) is not int for number in numbers):
+    if not all(type(number) is int or (type(number) is float and number.is_integer()) for number in numbers):
         raise SourceError(f"{origin}: {key} is {quoted([value])}. Give a token id, or a list of them.")
-    return [number for number in numbers if number >= 0]
+    return [int(number) for number in numbers if number >= 0]

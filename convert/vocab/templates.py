@@ -17,7 +17,11 @@ _DEFAULT = "default"
 
 
 def template_metadata(settings: Settings, notes: list[str]) -> dict[str, str | list[str]]:
-    templates = _read_templates(settings)
+    templates = _read_templates(settings, notes)
+    if any("\0" in template for template in templates.values()):
+        notes.append(
+            "The chat template holds a NUL character, at which llama.cpp will cut it off. Remove that."
+        )
     named: dict[str, str] = {}
     for name, template in templates.items():
         if name != _DEFAULT and named.setdefault(_plain(name), template) != template:
@@ -48,17 +52,19 @@ def _plain(name: str) -> str:
     return re.sub("[^A-Za-z0-9]", "_", name)[:100] or "_"
 
 
-def _read_templates(settings: Settings) -> dict[str, str]:
+def _read_templates(settings: Settings, notes: list[str]) -> dict[str, str]:
     files = settings.files
     paths = {_DEFAULT: _JINJA} | {
         path.removeprefix(_FOLDER).removesuffix(".jinja"): path
         for path in sorted(files.names())
         if path.startswith(_FOLDER) and path.endswith(".jinja")
     }
-    # Like transformers, which opens them as text, take any line ending for a newline.
-    templates = {
-        name: re.sub("\r\n?", "\n", text) for name, path in paths.items() if (text := files.text(path))
-    }
+    templates = {}
+    for name, path in paths.items():
+        if text := files.text(path):
+            templates[name] = text
+        elif text is not None:
+            notes.append(f"{files.describe(path)} is empty, and is ignored. Download or save it again.")
     if _DEFAULT in templates:
         return templates
     stated = _named(settings.values.get("chat_template"), settings.origin)

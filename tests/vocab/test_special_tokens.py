@@ -200,3 +200,8 @@ def test_chat_templates(case, tmp_path):
 def test_named_templates_with_no_default_are_noted(tmp_path):
     files = {"tokenizer.json": bpe(), "tokenizer_config.json": {"chat_template": NAMED[1:]}}
     assert "'default'" in Converted(tmp_path, files).notes
+
+
+@pytest.mark.parametrize(("template", "words"), [("", "is empty"), ("a\0b", "NUL")])
+def test_a_damaged_template_is_noted(template, words, tmp_path):
+    assert words in Converted(tmp_path, {"tokenizer.json": bpe(), "chat_template.jinja": template}).notes
