@@ -12,16 +12,17 @@ from measuring import CONVERT, measure, weight_files
 
 DOWNLOAD = """
 import sys, huggingface_hub
-huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["model*.safetensors", "*.json", "*.txt", "*.md"])
+needed = ["model*.safetensors", "*.json", "*.txt", "*.md"]
+huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=needed)
 """
 # The command, with the bytes of every HTTP response counted as the client receives them.
 COUNTED_CONVERT = """
 import atexit, pathlib, sys
 from huggingface_hub.utils import get_session
 from ggufsmith.cli.main import convert_hf_to_gguf
-responses, count = [], pathlib.Path(sys.argv.pop(1))
-get_session().event_hooks["response"].append(responses.append)
-atexit.register(lambda: count.write_text(f"{sum(r.num_bytes_downloaded for r in responses)} {len(responses)}"))
+answers, count = [], pathlib.Path(sys.argv.pop(1))
+get_session().event_hooks["response"].append(answers.append)
+atexit.register(lambda: count.write_text(f"{sum(r.num_bytes_downloaded for r in answers)} {len(answers)}"))
 sys.exit(convert_hf_to_gguf())
 """
 

@@ -90,9 +90,10 @@ def fuzz(args: argparse.Namespace) -> None:
 
     # The library must not print, and a warning would.
     warnings.simplefilter("error", RuntimeWarning)
-    with tempfile.TemporaryDirectory(dir=args.work) as folder:
+    with tempfile.TemporaryDirectory() as folder:
         run = reader_for(args.reader, Path(folder))
-        flags = [f"-rss_limit_mb={args.memory_mb}", f"-malloc_limit_mb={args.memory_mb}", "-timeout=100"]
+        flags = [f"-rss_limit_mb={args.memory_mb}", f"-malloc_limit_mb={args.memory_mb}"]
+        flags += [f"-timeout={args.hang_seconds}"]
         flags += ["-max_len=32768", "-print_final_stats=1", f"-artifact_prefix={args.work}/{args.reader}-"]
         inputs = args.replay or args.work / args.reader
         atheris.Setup(
@@ -107,6 +108,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True, help="a folder for the corpus and the findings")
     parser.add_argument("--seconds", type=int, default=600)
     parser.add_argument("--memory-mb", type=int, default=1024)
+    parser.add_argument("--hang-seconds", type=int, default=60, help="raise it on a busy machine")
     parser.add_argument("--replay", type=Path)
     parser.add_argument("--seeded", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -59,10 +59,8 @@ def to_floats(bits: NDArray[Any], dtype: str, scratch: Scratch) -> Floats:
     elif not dtype.startswith("f8"):
         with np.errstate(over="ignore"):
             np.copyto(out, bits, casting="unsafe")
-    elif bits.size % 2:
-        np.take(_fp8_values(dtype), bits, out=out, mode="clip")
     else:
-        _look_up_pairs(_fp8_pairs(dtype), np.ascontiguousarray(bits).reshape(-1).view("<u2"), out)
+        byte_values(dtype).take(bits, out=out, mode="clip")
     return out
 
 
@@ -71,25 +69,19 @@ def nibble_values(packed: NDArray[np.uint8], values: Floats, scratch: Scratch, *
     byte = np.arange(256)
     halves = [values[byte >> 4], values[byte & 15]] if high_first else [values[byte & 15], values[byte >> 4]]
     out = scratch.empty((*packed.shape[:-1], 2 * packed.shape[-1]), np.float32)
-    _look_up_pairs(np.stack(halves, axis=1).view(np.uint64).reshape(-1), packed.reshape(-1), out)
+    table = np.stack(halves, axis=1).view(np.uint64).reshape(-1)
+    codes, pairs = packed.reshape(-1), out.reshape(-1).view(np.uint64)
+    for start in range(0, codes.size, _LOOKUP_STEP):
+        part = slice(start, start + _LOOKUP_STEP)
+        table.take(codes[part], out=pairs[part], mode="clip")
     return out
 
 
-def _look_up_pairs(table: NDArray[np.uint64], indices: NDArray[Any], out: Floats) -> None:
-    pairs = out.reshape(-1).view(np.uint64)
-    for start in range(0, indices.size, _LOOKUP_STEP):
-        part = slice(start, start + _LOOKUP_STEP)
-        table.take(indices[part], out=pairs[part], mode="clip")
-
-
 @cache
-def _fp8_pairs(dtype: str) -> NDArray[np.uint64]:
-    values, both = _fp8_values(dtype), np.arange(1 << 16)
-    return np.stack([values[both & 255], values[both >> 8]], axis=1).view(np.uint64).reshape(-1)
-
-
-@cache
-def _fp8_values(dtype: str) -> Floats:
+def byte_values(dtype: str) -> Floats:
+    """What each of the 256 bytes stands for, in a type of one byte."""
+    if not dtype.startswith("f8"):
+        return np.arange(256, dtype=np.uint8).view(CARRIERS[dtype]).astype(np.float32)
     code = np.arange(256)
     if dtype == "f8_e8m0":
         return np.append(np.ldexp(1.0, code[:255] - 127), np.nan).astype(np.float32)

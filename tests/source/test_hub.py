@@ -163,10 +163,9 @@ def test_streaming_fetches_each_byte_about_once_and_stores_none(kind, hub, tmp_p
     hub.publish(MODEL, folder)
     assert tensors(MODEL, remote=True, threads=3) == tensors(folder)
     assert hub.weight_bytes <= 1.05 * size_of(folder)
-    assert (
-        len(hub.requests)
-        < len(open_checkpoint(folder, notes=[]).tensors) * (1.5 if kind == "bin" else 0.2) + 30
-    )
+    # These two keep a record beside each tensor, which planning has to fetch.
+    records = len(open_checkpoint(folder, notes=[]).tensors) if kind in ("bin", "nf4") else 0
+    assert len(hub.requests) < 50 + records
     assert sum(path.lstat().st_size for path in (tmp_path / "cache").rglob("*") if path.is_file()) < 100_000
 
 

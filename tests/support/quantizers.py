@@ -71,6 +71,7 @@ def gptq(bits=4, group=32, *, symmetric=False, reordered=False, v2=False, **more
         rows, columns = weight.shape
         module = _auto_round("auto_round_extension.torch.qlinear_torch" + ("" if v2 else "_zp"))
         packed = module.QuantLinear(bits, group, columns, rows, bias=False, g_idx=True)
+        packed.device = "cpu"
         packed.pack(*_grid(weight, bits, packed.group_size, symmetric))
         # The library decodes with a g_idx only where a layer is no taller than it is wide.
         if reordered and rows <= columns:

@@ -162,8 +162,8 @@ def _merge_tied(
     shared = base.tensors[embedding]
     if updated and not copies:
         notes.append(
-            f"the adapter changes {' and '.join(updated)} of a model whose embedding and head are tied. As in "
-            "PEFT's merge both get every change, so the result differs from the model with the adapter unmerged"
+            f"the adapter changes {' and '.join(updated)} of a model whose embedding and head are tied. "
+            "As in PEFT's merge both get every change, so the result differs from the unmerged model"
         )
     if adapter.settings.get("ensure_weight_tying") and embedding in copies:
         copies[head] = copies[embedding]

@@ -16,7 +16,7 @@ from ggufsmith.source.stored import Span, Stored
 class Update:
     """`scaling` * B @ A for each matrix, or its transpose.
 
-    A is [matrices * rank, in], a matrix at a time. B is [out, rank * matrices], with the matrices interleaved.
+    A is [matrices * rank, in], a matrix at a time. B is [out, rank * matrices], interleaved.
     """
 
     a: Whole

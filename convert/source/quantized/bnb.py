@@ -21,7 +21,7 @@ _LARGEST_BLOCK = 4096
 
 
 class _Scales:
-    """A scale for each block of the flattened weight. Nested ones are 8-bit codes with scales of their own."""
+    """A scale for each block of the flattened weight. Nested ones are quantized in their turn."""
 
     def __init__(self, parts: Parts, state: Mapping[str, Any], count: int) -> None:
         nested = "nested_blocksize" in state

@@ -69,6 +69,8 @@ def _unpacked(parts: Parts, schemes: _Schemes) -> Stored:
     zero: Grid | int = 0
     if parts.has("_zero_point") or schemes.all_asymmetric:
         zero = take_grid(parts, "_zero_point", weight.shape, schemes.blocks)
+        if zero.block != scale.block:
+            raise parts.fault("_zero_point", "does not have one zero for each scale")
     return ScaledTensor(weight, *_by_group_index(parts, weight.shape, scale, zero, schemes))
 
 
@@ -118,7 +120,7 @@ def _refuse_what_we_lack(settings: Mapping[str, Any], groups: list[dict[str, Any
     for holder in (settings, *groups, *objects_in([settings.get("sparsity_config")])):
         if (form := holder.get("format")) not in _FORMATS:
             raise UnsupportedError(
-                f"the compressed-tensors format {form!s:.60} cannot be read; convert from the float checkpoint"
+                f"compressed-tensors' {form!s:.60} format cannot be read; convert from the float checkpoint"
             )
     for transforms in objects_in([settings.get("transform_config")]):
         steps = [
@@ -128,6 +130,6 @@ def _refuse_what_we_lack(settings: Mapping[str, Any], groups: list[dict[str, Any
         ]
         if any(step.get("location") not in ("weight_input", "weight_output") for step in steps):
             raise UnsupportedError(
-                "this checkpoint rotates activations as it runs (transform_config), which llama.cpp does not; "
+                "this checkpoint rotates activations as it runs (transform_config), unlike llama.cpp; "
                 "convert from the float checkpoint"
             )

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.errors import SourceError
-from ggufsmith.quant import codec
+from ggufsmith.quant import _lookup, codec
 from ggufsmith.scratch import Scratch
-from ggufsmith.source.elements import Floats, row_count, row_length, to_floats
+from ggufsmith.source.elements import Floats, byte_values, row_count, row_length, to_floats
 from ggufsmith.source.quantized.parts import AGAIN, Parts, blocks_in
-from ggufsmith.source.raw import Whole, read_floats
+from ggufsmith.source.raw import Whole
 from ggufsmith.source.stored import Span, Stored
 
 Block = tuple[int, int]
@@ -86,16 +86,16 @@ def apply_by_run(operation: np.ufunc, values: Floats, numbers: NDArray[Any], run
     edge = values[:, whole * run :]
     # The packer reports what is not finite, with the tensor's name.
     with np.errstate(all="ignore"):
-        if run == 1:
-            operation(values, numbers, out=values)
-            return
         operation(runs, numbers[:, :whole, None], out=runs)
         if edge.size:
             operation(edge, numbers[:, whole:], out=edge)
 
 
 class ScaledTensor(Stored):
-    """(values - zero) * (scale / divisor)."""
+    """(values - zero) * (scale / divisor), with a zero for each scale.
+
+    The values are one-byte codes, or f32 that a decoder has just made and that have no zero.
+    """
 
     __slots__ = ("_divisor", "_scale", "_values", "_zero", "shape")
     dtype = "f32"
@@ -108,17 +108,22 @@ class ScaledTensor(Stored):
         self._divisor = divisor
 
     def read(self, start: int, stop: int, scratch: Scratch) -> Floats:
-        values = read_floats(self._values, start, stop, scratch)
-        if isinstance(self._zero, Grid):
-            apply_by_run(np.subtract, values, *self._zero.read(start, stop, scratch))
-        elif self._zero:
-            values -= self._zero
         scales, run = self._scale.read(start, stop, scratch)
         if isinstance(self._divisor, Grid):
             apply_by_run(np.divide, scales, *self._divisor.read(start, stop, scratch))
         elif self._divisor != 1:
             scales /= self._divisor
-        apply_by_run(np.multiply, values, scales, run)
+        if isinstance(self._zero, Grid):
+            zeros, _ = self._zero.read(start, stop, scratch)
+        else:
+            zeros = np.full(scales.shape if self._zero else 0, self._zero, np.float32)
+        codes = self._values.read(start, stop, scratch)
+        if codes.itemsize > 1:
+            apply_by_run(np.multiply, codes, scales, run)
+            return codes
+        values = scratch.empty(codes.shape, np.float32)
+        table = byte_values(self._values.dtype)
+        _lookup.decode(np.ascontiguousarray(codes), table, zeros, scales, values, self.shape[-1], run)
         return values
 
     def spans(self, start: int, stop: int) -> Iterator[Span]:
