@@ -80,7 +80,7 @@ def compare_tensors(ours: gguf.GGUFReader, peer: gguf.GGUFReader, reference: Pat
         if forms[0] != forms[1]:
             print(f"  {name}: ours {forms[0]}, peer {forms[1]}")
             unexplained += 1
-        elif np.array_equal(*(tensor.data.view(np.uint8) for tensor in pair)):
+        elif np.array_equal(pair[0].data.view(np.uint8), pair[1].data.view(np.uint8)):
             equal += 1
         elif name in _HEADS and pair[0].tensor_type == gguf.GGMLQuantizationType.Q6_K and reference:
             exact = next(tensor for tensor in gguf.GGUFReader(reference).tensors if tensor.name == name)
