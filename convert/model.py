@@ -164,7 +164,7 @@ def declared_model(
 
 def _parameter_counts(tensors: Mapping[str, View]) -> tuple[int, int, int, int]:
     """All parameters, those outside the routed experts, those of one expert, and the number of experts."""
-    stacks = [view.shape for name, view in tensors.items() if "_exps." in name]
+    stacks = [view.shape for name, view in tensors.items() if name.endswith("_exps.weight")]
     total = sum(view.size for view in tensors.values())
     experts = sum(shape[0] for shape in stacks) // max(1, len(stacks))
     return total, total - sum(map(math.prod, stacks)), sum(math.prod(shape[1:]) for shape in stacks), experts
