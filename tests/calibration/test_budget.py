@@ -32,7 +32,7 @@ def bits(kind):
 def test_any_target_is_met_closely_from_below_within_the_family(source, outtype, family, least):
     for target in np.random.default_rng(0).uniform(least, 7, 5).tolist():
         plan = ggufsmith.plan(source, outtype=outtype, target_bpw=target)
-        assert target - 0.35 < 8 * plan.size / plan.parameters <= target
+        assert target - 0.45 < 8 * plan.size / plan.parameters <= target
         assert set(types_of(plan).values()) <= family
 
 

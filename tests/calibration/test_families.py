@@ -6,8 +6,10 @@ import torch
 
 from ggufsmith.calibration.feeds import Wiring
 from ggufsmith.calibration.live import LayerStream
+from ggufsmith.calibration.sensitivity import Surveyor
 from ggufsmith.calibration.skeleton import Skeleton
 from ggufsmith.calibration.statistics import layer_statistics
+from ggufsmith.calibration.store import Store, Survey
 from ggufsmith.calibration.workers import workers
 from ggufsmith.choosing import protected_types
 from ggufsmith.model import load_model
@@ -37,3 +39,17 @@ def test_streamed_logits_are_transformers_own_and_every_matrix_is_reached(family
     if "output.weight" in matrices:
         matrices.remove("token_embd.weight")
     assert reached == {name: list(range(int(np.prod(model.tensors[name].shape[:-2])))) for name in matrices}
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_gradients_reach_every_matrix_that_moves_the_output(family, tmp_path):
+    ids = np.random.default_rng(0).integers(3, 250, (1, 16))
+    model, survey = load_model(tiny.checkpoint(family)), Survey("", ["q4_0"])
+    with workers(1) as pool:
+        stream = LayerStream(Skeleton(model, "cpu"), ids, pool)
+        Surveyor(stream, Store(tmp_path), survey.types).run(survey, lambda _: None)
+    # Latent attention's per-head matrices are not products in transformers, and an indexer only selects.
+    unmeasured = ("attn_k_b", "attn_v_b", "indexer")
+    matrices = model.tensors.keys() - protected_types(model)
+    assert survey.costs.keys() == {name for name in matrices if not any(part in name for part in unmeasured)}
+    assert all(0 <= costs["q4_0"] < 10 for costs in survey.costs.values())
