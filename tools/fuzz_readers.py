@@ -5,12 +5,14 @@ in the work folder; pass one as --replay to see it again.
 """
 
 import argparse
+import itertools
 import json
+import os
 import random
-import resource
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -88,31 +90,38 @@ def fuzz(args: argparse.Namespace) -> None:
                     return changed
         return bytes(atheris.Mutate(data, largest))
 
+    def run(data: bytes) -> None:
+        """libFuzzer's own limit is on the clock, which says little on a busy machine."""
+        read(data)
+        count = next(executions)
+        if time.process_time() - started >= args.seconds:
+            print(
+                f"{args.reader}: no fault in {count:,} executions, {args.seconds} s of CPU time", flush=True
+            )
+            os._exit(0)
+
     # The library must not print, and a warning would.
     warnings.simplefilter("error", RuntimeWarning)
-    with tempfile.TemporaryDirectory() as folder:
-        run = reader_for(args.reader, Path(folder))
-        flags = [f"-rss_limit_mb={args.memory_mb}", f"-malloc_limit_mb={args.memory_mb}"]
-        flags += [f"-timeout={args.hang_seconds}"]
-        flags += ["-max_len=32768", "-print_final_stats=1", f"-artifact_prefix={args.work}/{args.reader}-"]
-        inputs = args.replay or args.work / args.reader
-        atheris.Setup(
-            [sys.argv[0], *flags, f"-max_total_time={args.seconds}", str(inputs)], run, custom_mutator=mutate
-        )
-        atheris.Fuzz()
+    read = reader_for(args.reader, args.scratch)
+    flags = [f"-rss_limit_mb={args.memory_mb}", f"-malloc_limit_mb={args.memory_mb}", "-max_len=32768"]
+    flags += [f"-timeout={args.hang_seconds}", f"-artifact_prefix={args.work}/{args.reader}-"]
+    inputs = args.replay or args.work / args.reader
+    executions, started = itertools.count(1), time.process_time()
+    atheris.Setup([sys.argv[0], *flags, str(inputs)], run, custom_mutator=mutate)
+    atheris.Fuzz()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reader", choices=READERS)
     parser.add_argument("--work", type=Path, required=True, help="a folder for the corpus and the findings")
-    parser.add_argument("--seconds", type=int, default=600)
+    parser.add_argument("--seconds", type=int, default=600, help="of CPU time")
     parser.add_argument("--memory-mb", type=int, default=1024)
     parser.add_argument("--hang-seconds", type=int, default=60, help="raise it on a busy machine")
     parser.add_argument("--replay", type=Path)
-    parser.add_argument("--seeded", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.seeded or args.replay:
+    if args.scratch:
         fuzz(args)
         return
     corpus = args.work / args.reader
@@ -121,12 +130,11 @@ def main() -> None:
         subprocess.run(
             [sys.executable, Path(__file__).with_name("fuzz_inputs.py"), args.reader, corpus], check=True
         )
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    status = subprocess.run([sys.executable, *sys.argv, "--seeded"], check=False).returncode
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    print(f"{args.reader}: {'A FAULT' if status else 'no fault'} after {seconds:.0f} s of CPU time")
-    sys.exit(bool(status))
+    # libFuzzer never returns, so it is its parent that cleans up.
+    with tempfile.TemporaryDirectory() as scratch:
+        status = subprocess.run([sys.executable, *sys.argv, "--scratch", scratch], check=False).returncode
+    if status:
+        sys.exit(f"{args.reader}: a fault; its input is in {args.work}")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from ggufsmith.progress import Progress, ProgressCallback
 from ggufsmith.source.hub import client
 
 _FILES_AT_ONCE = 8
-# Below this the sizes are not worth a request each.
+# The size of any other file is not worth a request.
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 

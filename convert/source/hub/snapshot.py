@@ -25,6 +25,9 @@ T = TypeVar("T")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 # With a copy in the cache, a silent hub is not worth a long wait.
 _PATIENCE_WITH_A_COPY = 3.0
+# A conversion that reads one of these reads the others, and one round trip is quicker than seven.
+_READ_TOGETHER = {"README.md", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+_READ_TOGETHER |= {"special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}
 
 
 class HubFiles(Files):
@@ -44,7 +47,10 @@ class HubFiles(Files):
         if not self.cached(name).is_file():
             from ggufsmith.source.hub.download import download
 
-            download(self.hub_id, self.commit, [name], None)
+            wanted = _READ_TOGETHER & self.listing if name in _READ_TOGETHER else {name}
+            download(
+                self.hub_id, self.commit, [one for one in wanted if not self.cached(one).is_file()], None
+            )
         return read_bytes(self.cached(name))
 
     def describe(self, name: str) -> str:

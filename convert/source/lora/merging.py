@@ -4,20 +4,16 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ggufsmith.errors import SourceError
-from ggufsmith.scratch import Scratch
+from ggufsmith.reading import same_values
 from ggufsmith.source.elements import row_count
 from ggufsmith.source.lora.adapters import Adapter, from_model, from_repository
 from ggufsmith.source.lora.places import EMBEDDINGS, HEAD, Place, place_of
 from ggufsmith.source.lora.targets import Changes, changes_of, live_sides
 from ggufsmith.source.lora.updates import MergedTensor, Patch, Update
-from ggufsmith.source.raw import RowRange, read_floats
+from ggufsmith.source.raw import RowRange
 from ggufsmith.source.repository import Repository
 from ggufsmith.source.stored import Stored
-
-_ROWS_COMPARED_AT_ONCE = 256
 
 
 def merge_adapters(
@@ -41,7 +37,7 @@ def _merge(tensors: dict[str, Stored], config: dict[str, Any], adapter: Adapter,
     touches_vocabulary = any(_is_vocabulary(name) for name in (*changes.updates, *changes.replacements))
     if embedding and touches_vocabulary:
         may_be_tied = settings.get("tie_word_embeddings", True)
-        if head is None or (may_be_tied and _same_values(tensors[embedding], tensors[head])):
+        if head is None or (may_be_tied and same_values(tensors[embedding], tensors[head])):
             tied = _merge_tied(base, embedding, head or HEAD, changes, adapter, notes)
             config["tie_word_embeddings"] = settings["tie_word_embeddings"] = tied
     for name, tensor in changes.replacements.items():
@@ -172,13 +168,3 @@ def _merge_tied(
     if tied:
         del base.tensors[head]
     return tied
-
-
-def _same_values(first: Stored, second: Stored) -> bool:
-    rows, step = row_count(first.shape), _ROWS_COMPARED_AT_ONCE
-    return first.shape == second.shape and all(
-        np.array_equal(
-            *(read_floats(tensor, row, min(row + step, rows), Scratch()) for tensor in (first, second))
-        )
-        for row in range(0, rows, step)
-    )
