@@ -90,7 +90,7 @@ def make_calls(tokens: int, layers: int) -> list[tuple[Any, ...]]:
             logits[:, favoured] += 20
             hidden = random.standard_normal((tokens, HIDDEN), np.float32)
             calls.append((layer, hidden, logits, *Routing(EXPERTS, USED).route(logits)))
-    return calls
+    return calls * 2 if tokens == 1 else calls
 
 
 def race(

@@ -27,7 +27,7 @@ class Memory:
     """Reads a large array on all threads. numpy asks for huge pages, which a mapped file does not get."""
 
     # (streams a thread, prefetch distance): no one pattern is fastest on every machine.
-    PATTERNS = ((1, 0), (1, 2048), (2, 0), (4, 0), (4, 512), (8, 0))
+    PATTERNS = ((1, 0), (1, 2048), (2, 0), (4, 0), (4, 512), (8, 0), (8, 256))
 
     def __init__(self, size: int, threads: int, folder: Path) -> None:
         library = folder / "read_memory.so"
@@ -106,7 +106,7 @@ class Ggml:
         return tensor
 
     def layer(self, projections: Sequence[ExpertWeights], *, repack: bool = False) -> LayerCall:
-        """On the engine's own mapped bytes or, with `repack`, on the interleaved copy that llama.cpp makes."""
+        """On the engine's mapped bytes or, with `repack`, on the interleaved copy that llama.cpp makes."""
         tensors = [self._weights(weights, repack) for weights in projections]
         graphs: dict[int, tuple[c_void_p, list[c_void_p], c_void_p]] = {}
 

@@ -1,6 +1,6 @@
 """Scores a text with a transformers model, and again with its experts served by the engine from a GGUF file.
 
-Both runs are in f32 and see the same windows, spread evenly over the text. Then the hybrid answers a question.
+Both runs are in f32 and see the same windows, spread evenly over the text. Then the hybrid generates.
 """
 
 import argparse

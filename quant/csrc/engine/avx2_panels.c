@@ -28,7 +28,9 @@ INLINE size_t panel_block_bytes(bool wide) { return sizeof(panel_block) + steps_
 INLINE size_t tile_block_bytes(bool wide) { return sizeof(tile_block) + steps_of(wide) * 4 * TILE_TOKENS; }
 
 /* The panel comes first in the staged bytes, then tile blocks in the order in which they are used. */
-INLINE size_t panel_bytes(size_t cols) { return round_up(cols / BLOCK, SUM_LANES) / SUM_LANES * panel_block_bytes(true); }
+INLINE size_t panel_bytes(size_t cols) {
+    return round_up(cols / BLOCK, SUM_LANES) / SUM_LANES * panel_block_bytes(true);
+}
 
 INLINE __m256i even_bytes(__m256i x) { return _mm256_srai_epi16(_mm256_slli_epi16(x, 8), 8); }
 INLINE __m256i odd_bytes(__m256i x) { return _mm256_srai_epi16(x, 8); }

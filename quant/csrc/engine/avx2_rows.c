@@ -1,13 +1,13 @@
-/* For a few tokens, where memory is the limit: a row at a time, with a block in each lane. */
+/* For a few tokens, where memory is the limit: rows are read where they lie, with a block in each lane. */
 #include "cpu.h"
 
 #ifdef CPU_X86
 #include "avx2_blocks.h"
 
 #define TILE_TOKENS 3
-#define PREFETCH_BYTES 1024
-/* Runs of rows that are read side by side. A core keeps more loads in flight on two than on one or four. */
-#define STREAMS 2
+#define PREFETCH_BYTES 512
+/* Runs of rows that are read side by side: a core keeps more loads in flight on four than on one. */
+#define STREAMS ROW_MULTIPLE
 
 /* Eight blocks of one token, as load_blocks gives blocks i and i + 4. Missing blocks are zeros. */
 typedef struct {
@@ -106,52 +106,50 @@ INLINE void add_group(weight_type type, size_t tokens, bool odd_row, const uint8
     }
 }
 
-INLINE void one_row(weight_type type, size_t tokens, bool odd_row, const matrix *weights, size_t row,
-                           const token_group *input, float *out, size_t out_stride) {
-    size_t blocks = weights->cols / BLOCK, groups = round_up(blocks, SUM_LANES) / SUM_LANES;
-    const uint8_t *data = row_start(type, weights, row);
-    const float *scales = NULL;
-    /* Each row of a q8align pair fetches half of the next bytes, so that memory is never idle. */
-    size_t group_bytes = row_bytes(type, SUM_LANES * BLOCK), ahead = PREFETCH_BYTES;
-    uintptr_t next_data = (uintptr_t)weights->data + row * row_bytes(type, weights->cols), next_scales = 0;
-    if (type == WEIGHTS_Q8ALIGN) {
-        ahead += weights->cols;
-        scales = weights->scales + row / 2 * blocks * MERGED_SCALES + odd_row;
-        next_scales = (uintptr_t)(weights->scales + row * blocks * 2) + ahead / 4;
+/* Adds a group of one row, or of both rows of a q8align pair, and fetches what follows it. */
+INLINE void add_line(weight_type type, size_t tokens, const matrix *weights, size_t line, size_t block, size_t present,
+                     const token_group *input, size_t groups, __m256 (*lanes)[TILE_TOKENS]) {
+    size_t index = line * (weights->cols / BLOCK) + block;
+    const uint8_t *data = weights->data + index * block_stride(type);
+    UNROLL for (size_t at = 0; at < SUM_LANES * block_stride(type); at += 64)
+        prefetch((uintptr_t)data + PREFETCH_BYTES + at);
+    if (type != WEIGHTS_Q8ALIGN) {
+        add_group(type, tokens, false, data, NULL, present, input, groups, lanes[0]);
+        return;
     }
-    next_data += ahead;
-
-    __m256 lanes[TILE_TOKENS];
-    UNROLL for (size_t t = 0; t < tokens; t++) lanes[t] = _mm256_setzero_ps();
-    for (size_t left = blocks; left; input++) {
-        UNROLL for (size_t at = 0; at < group_bytes; at += 64) prefetch(next_data + at);
-        if (type == WEIGHTS_Q8ALIGN) prefetch(next_scales);
-        if (left < SUM_LANES) {
-            add_group(type, tokens, odd_row, data, scales, left, input, groups, lanes);
-            break;
-        }
-        add_group(type, tokens, odd_row, data, scales, SUM_LANES, input, groups, lanes);
-        left -= SUM_LANES;
-        data += SUM_LANES * block_stride(type);
-        if (type == WEIGHTS_Q8ALIGN && left) scales += SUM_LANES * MERGED_SCALES;
-        next_data += group_bytes;
-        next_scales += 64;
-    }
-    UNROLL for (size_t t = 0; t < tokens; t++) {
-        float parts[SUM_LANES];
-        _mm256_storeu_ps(parts, lanes[t]);
-        out[t * out_stride] = sum_lanes(parts);
-    }
+    const float *scales = weights->scales + index * MERGED_SCALES;
+    prefetch((uintptr_t)scales + PREFETCH_BYTES / 2);
+    prefetch((uintptr_t)scales + PREFETCH_BYTES / 2 + 64);
+    add_group(type, tokens, false, data, scales, present, input, groups, lanes[0]);
+    add_group(type, tokens, true, data, scales + 1, present, input, groups, lanes[1]);
 }
 
-INLINE void all_rows(weight_type type, size_t tokens, const matrix *weights, const token_group *input,
-                            float *out, size_t out_stride) {
+INLINE void all_rows(weight_type type, size_t tokens, const matrix *weights, const token_group *input, float *out,
+                     size_t out_stride) {
     const matrix local = *weights; /* stores to `out` cannot change a copy */
-    size_t step = type == WEIGHTS_Q8ALIGN ? 2 : 1, length = round_up(local.rows, 2 * STREAMS) / STREAMS;
-    for (size_t first = 0; first < length; first += step) {
-        for (size_t row = first; row < local.rows; row += length) {
-            one_row(type, tokens, false, &local, row, input, out + row, out_stride);
-            if (type == WEIGHTS_Q8ALIGN) one_row(type, tokens, true, &local, row + 1, input, out + row + 1, out_stride);
+    size_t rows_per_line = type == WEIGHTS_Q8ALIGN ? 2 : 1, streams = STREAMS / rows_per_line;
+    size_t length = local.rows / STREAMS, blocks = local.cols / BLOCK, groups = round_up(blocks, SUM_LANES) / SUM_LANES;
+    for (size_t line = 0; line < length; line++) {
+        __m256 lanes[STREAMS][TILE_TOKENS];
+        for (size_t row = 0; row < STREAMS; row++)
+            UNROLL for (size_t t = 0; t < tokens; t++) lanes[row][t] = _mm256_setzero_ps();
+        for (size_t group = 0, block = 0; group < groups; group++, block += SUM_LANES) {
+            NO_UNROLL for (size_t stream = 0; stream < streams; stream++) {
+                size_t at = stream * length + line, left = blocks - block;
+                __m256(*into)[TILE_TOKENS] = lanes + stream * rows_per_line;
+                if (left >= SUM_LANES)
+                    add_line(type, tokens, &local, at, block, SUM_LANES, input + group, groups, into);
+                else
+                    add_line(type, tokens, &local, at, block, left, input + group, groups, into);
+            }
+        }
+        for (size_t i = 0; i < STREAMS; i++) {
+            size_t row = (i / rows_per_line * length + line) * rows_per_line + i % rows_per_line;
+            UNROLL for (size_t t = 0; t < tokens; t++) {
+                float parts[SUM_LANES];
+                _mm256_storeu_ps(parts, lanes[i][t]);
+                out[t * out_stride + row] = sum_lanes(parts);
+            }
         }
     }
 }

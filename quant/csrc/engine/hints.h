@@ -10,6 +10,7 @@
 #if defined(_MSC_VER) && !defined(__clang__)
 #include <intrin.h>
 #define UNROLL
+#define NO_UNROLL
 #ifdef CPU_X86
 #define prefetch(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
 #else
@@ -17,6 +18,7 @@
 #endif
 #else
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #define prefetch(address) __builtin_prefetch((const void *)(uintptr_t)(address))
 #endif
 

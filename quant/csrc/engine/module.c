@@ -51,7 +51,8 @@ static const Py_buffer *hold(held *buffers, PyObject *array, int flags, int ndim
 }
 
 /* A contiguous matrix of the given shape. */
-static bool hold_matrix(held *buffers, PyObject *array, int flags, size_t rows, size_t cols, int itemsize, void **data) {
+static bool hold_matrix(held *buffers, PyObject *array, int flags, size_t rows, size_t cols, int itemsize,
+                        void **data) {
     const Py_buffer *view = hold(buffers, array, flags | PyBUF_C_CONTIGUOUS, 2, itemsize);
     if (!view) return false;
     *data = view->buf;
@@ -246,7 +247,9 @@ static PyMethodDef methods[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ggufsmith.quant._engine", .m_methods = methods};
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "ggufsmith.quant._engine", .m_methods = methods,
+};
 
 PyMODINIT_FUNC PyInit__engine(void) {
     usable_count = usable_kernels(usable);
