@@ -10,11 +10,16 @@ T = TypeVar("T")
 
 
 class Allowance:
-    """Makes the oldest holders let go once the total cost passes `limit`. The newest two always stay."""
+    """Makes the oldest holders let go once the total cost passes `limit`.
+
+    There is room beyond it for two of the dearest, so that a large tensor and its scales do not keep
+    pushing each other out.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._total = 0
+        self._dearest = 0
         self._holders: deque[tuple[weakref.ref[Kept[Any]], int]] = deque()
         self._lock = threading.Lock()
 
@@ -22,7 +27,8 @@ class Allowance:
         with self._lock:
             self._holders.append((weakref.ref(holder), cost))
             self._total += cost
-            while self._total > self._limit and len(self._holders) > 2:
+            self._dearest = max(self._dearest, cost)
+            while self._total > self._limit + 2 * self._dearest:
                 reference, freed = self._holders.popleft()
                 self._total -= freed
                 if (oldest := reference()) is not None:

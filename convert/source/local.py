@@ -10,7 +10,7 @@ from ggufsmith.errors import SourceError, reported_as
 from ggufsmith.source.keeping import Allowance, Kept
 
 # macOS gives a process 256 descriptors, and a checkpoint may have more shards than that.
-_OPEN_FILES = Allowance(64)
+_OPEN_FILES = Allowance(62)
 
 
 class _Descriptor:

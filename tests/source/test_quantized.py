@@ -10,8 +10,9 @@ import torch
 import ggufsmith
 from ggufsmith.errors import SourceError, UnsupportedError, WeightError
 from ggufsmith.scratch import Scratch
-from ggufsmith.source import elements
+from ggufsmith.source import elements, raw
 from ggufsmith.source.checkpoint import open_checkpoint
+from ggufsmith.source.keeping import Allowance
 from support import tiny
 from support.folders import (
     assert_refused,
@@ -234,3 +235,13 @@ def test_is_refused(form, change, error, words, tmp_path):
     stored, _ = copies(form, tmp_path)
     change(stored, FORMS[form][1])
     assert_refused(stored, tmp_path, error, words)
+
+
+def test_a_weight_larger_than_the_allowance_is_still_read_once(tmp_path, monkeypatch):
+    stored, _ = copies("gptq act-order", tmp_path)
+    weight = open_checkpoint(stored, notes=[]).tensors[f"{QUERY}.weight"]
+    reads, read_all = [], raw.read_all
+    monkeypatch.setattr(raw, "_WHOLE_TENSORS", Allowance(10_000))
+    monkeypatch.setattr(raw, "read_all", lambda part: reads.append(part.shape) or read_all(part))
+    banded(weight)
+    assert reads.count((128 // 8, 256)) == 1

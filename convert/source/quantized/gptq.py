@@ -118,10 +118,11 @@ def _group_size(parts: Parts, settings: Mapping[str, Any], columns: int, groups:
 
 def _drop_empty_biases(tensors: dict[str, Stored], weights: list[Parts]) -> None:
     """Older AutoGPTQ gave every layer a bias of zeros, also where the model has none."""
+    if not all(parts.has(".bias") for parts in weights):
+        return
     by_role: defaultdict[str, list[str]] = defaultdict(list)
     for parts in weights:
-        if parts.has(".bias"):
-            by_role[re.sub(r"\.\d+\.", ".", parts.prefix)].append(f"{parts.prefix}.bias")
+        by_role[re.sub(r"\.\d+\.", ".", parts.prefix)].append(f"{parts.prefix}.bias")
     for names in by_role.values():
         with closing(read_many([tensors[name] for name in names])) as biases:
             if not any(bias.any() for bias in biases):
