@@ -75,8 +75,8 @@ class Rope(Setting):
                 (one for one in self.scalings if one.kind == dict(self.aliases).get(kind, kind)), None
             )
             if scaling is None:
-                known = ", ".join(one.kind for one in self.scalings)
-                config.refuse(key, kind, f"llama.cpp scales this architecture's rope only by: {known}")
+                known = ", ".join(("default", *(one.kind for one in self.scalings)))
+                config.refuse(key, kind, f"llama.cpp has only these for this architecture: {known}")
             else:
                 h.rope_scaling = scaling.read(section, h)
 

@@ -100,7 +100,7 @@ def gemma2(h: Hparams, m: Builder) -> None:
     ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration", "Gemma3TextModel"),
     *decoder(**_SIZES, vocab=262208, context=131072),
     *_settings(62),
-    *sliding_layers(window=4096, period=6, spellings=("sliding_window_pattern",)),
+    *sliding_layers(window=4096, period=6, spellings=("sliding_window_pattern",), windowless=True),
     Rope(base=1e6, scalings=(Linear,)),
     Field(
         "local_base",

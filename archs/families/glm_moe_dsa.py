@@ -8,19 +8,13 @@ from ggufsmith.archs.config import Hparams
 from ggufsmith.archs.declaration import architecture
 from ggufsmith.archs.parts.dense import embeddings_and_head, norms
 from ggufsmith.archs.parts.fields import decoder
-from ggufsmith.archs.parts.latent import LatentYarn, latent_attention, latent_fields, latent_keys
+from ggufsmith.archs.parts.latent import latent_attention, latent_fields, latent_keys
 from ggufsmith.archs.parts.prediction import APPENDED_MTP, blocks_with_mtp
 from ggufsmith.archs.parts.shared_experts import deepseek_feed_forward, deepseek_mixture, routing_keys
-from ggufsmith.archs.rope_scaling import yarn_gain
+from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Field, Require, Rule
 
 _ALL_INDEXED = "llama.cpp build 9222 needs an indexer in every layer"
-
-
-class _Yarn(LatentYarn):
-    @staticmethod
-    def engine_gain(factor: float, weight: float) -> float:
-        return yarn_gain(factor) / yarn_gain(factor, weight)
 
 
 def _layer_fault(h: Hparams) -> str | None:
@@ -35,7 +29,9 @@ def _layer_fault(h: Hparams) -> str | None:
     "glm-dsa",
     "GlmMoeDsaForCausalLM",
     *decoder(vocab=154880, hidden=6144, ffn=12288, layers=78, heads=64, context=202752, eps=1e-5),
-    *latent_fields(q_rank=2048, nope=192, value=256, yarn=_Yarn),
+    *latent_fields(q_rank=2048, nope=192, value=256),
+    # llama.cpp does not read the log multiplier that YaRN needs with latent attention.
+    Rope(scalings=()),
     *deepseek_mixture(experts=256, used=8, width=2048, shared=1, dense=3, scale=2.5),
     *APPENDED_MTP,
     Field("q_rank", "q_lora_rank", kinds.size, 2048, gguf="attention.q_lora_rank"),

@@ -74,9 +74,7 @@ def _epsilon_fault(h: Hparams) -> str | None:
     )
 
 
-def latent_fields(
-    *, q_rank: int, nope: int, value: int, yarn: type[Yarn] = LatentYarn
-) -> tuple[Setting, ...]:
+def latent_fields(*, q_rank: int, nope: int, value: int) -> tuple[Setting, ...]:
     """These go after `decoder`'s. `h.head_dim` becomes the rotated part of a head, as in transformers."""
     return (
         Field(
@@ -111,7 +109,7 @@ def latent_fields(
             from_file=lambda file: file.key("attention.key_length_mla") - file.key("rope.dimension_count"),
         ),
         Field("value_dim", "v_head_dim", kinds.head_size, value, gguf="attention.value_length_mla"),
-        Rope(scalings=(yarn,)),
+        Rope(scalings=(LatentYarn,)),
         NO_ATTENTION_BIAS,
         NO_MLP_BIAS,
         Without(EVEN_HEADS.name),

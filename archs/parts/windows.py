@@ -9,6 +9,7 @@ from ggufsmith.archs.facts import FileFacts
 from ggufsmith.archs.settings import Field, Setting
 
 _FULL = "full_attention"
+_WINDOW_KEY = "attention.sliding_window"
 # Below this, a context cut down to the window would be of no use.
 _LEAST_USEFUL_CONTEXT = 1024
 
@@ -72,6 +73,8 @@ class Period(Setting):
     gguf: str
     spellings: tuple[str, ...] = ()
     always: bool = False
+    # Whether llama.cpp takes a file with no window for one with full attention throughout.
+    windowless: bool = False
 
     def layer_types(self, period: int, layers: int) -> list[str]:
         return [self.other if (layer + 1) % period else _FULL for layer in range(layers)]
@@ -89,24 +92,31 @@ class Period(Setting):
             why = f"llama.cpp knows only {self.other} with {_FULL} in every nth layer"
             config.refuse("layer_types", types, why)
 
+    def check(self, config: Config, h: Hparams) -> None:
+        if h.period > h.layers or (h.period == 1 and not self.windowless):
+            config.refusals.append(
+                f"config.json: layer_types comes to one kind of layer, but llama.cpp aborts unless this "
+                f"architecture has both {self.other} and {_FULL}"
+            )
+        elif h.period == 1:
+            h.window = None
+
     def keys(self, h: Hparams) -> dict[str, Any]:
+        if h.period == 1:
+            return {}
         return {self.gguf: h.period} if self.always or h.period != self.default else {}
 
     def recover(self, file: FileFacts, config: dict[str, Any]) -> None:
         layers = min(config["num_hidden_layers"], kinds.MAX_LAYERS)
-        period = file.key(self.gguf, self.default)
+        no_window = self.windowless and not file.key(_WINDOW_KEY)
+        period = 1 if no_window else file.key(self.gguf, self.default)
         config["layer_types"] = self.layer_types(period, layers)
         config.update(dict.fromkeys(self.spellings, period))
 
 
-def sliding_layers(*, window: int, period: int, spellings: tuple[str, ...] = ()) -> tuple[Setting, ...]:
+def sliding_layers(*, window: int, period: int, **pattern: Any) -> tuple[Setting, ...]:
     """Gives `h.window` and `h.period`, for an engine graph that has a sliding window."""
     return (
-        Field("window", "sliding_window", kinds.length, window, gguf="attention.sliding_window"),
-        Period(
-            other="sliding_attention",
-            default=period,
-            gguf="attention.sliding_window_pattern",
-            spellings=spellings,
-        ),
+        Field("window", "sliding_window", kinds.length, window, gguf=_WINDOW_KEY),
+        Period(other="sliding_attention", default=period, gguf=f"{_WINDOW_KEY}_pattern", **pattern),
     )

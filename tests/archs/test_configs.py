@@ -32,7 +32,6 @@ def longrope(pairs, original):
 
 
 CONVERTED = {
-    "dbrx without a clamp": ("dbrx", {"attn_config": {"clip_qkv": None}}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "tied head": ("llama", {"tie_word_embeddings": True}),
     "tied head where the engine ties none": ("minimax_m2", {"tie_word_embeddings": True}),
@@ -54,7 +53,6 @@ CONVERTED = {
     ),
     "deepseek with plain yarn": ("deepseek_v3", {"rope_scaling": yarn()}),
     "deepseek with two mscales": ("deepseek_v3", {"rope_scaling": yarn(mscale=1.2, mscale_all_dim=0.6)}),
-    "glm-5 with yarn": ("glm_moe_dsa", {"rope_scaling": yarn(mscale=0.7, mscale_all_dim=0.7)}),
     "glm-4.5 plain": (
         "glm4_moe",
         {"attention_bias": False, "use_qk_norm": False, "n_group": 1, "topk_group": 1},
@@ -70,12 +68,8 @@ CONVERTED = {
         "gemma3_text",
         {"query_pre_attn_scalar": 9, "final_logit_softcapping": 1.0},
     ),
-    "gemma 3, all layers local": ("gemma3_text", {"sliding_window_pattern": 6}),
     "gemma 3, all layers global": ("gemma3_text", {"sliding_window_pattern": 1}),
-    "gpt-oss, all layers global": (
-        "gpt_oss",
-        {"layer_types": [FULL, FULL], "rope_scaling": {"rope_type": "default"}},
-    ),
+    "gpt-oss unscaled": ("gpt_oss", {"rope_scaling": {"rope_type": "default"}}),
     "a window that is switched off": ("qwen2", {"sliding_window": 8, "max_window_layers": 0}),
 }
 
@@ -92,6 +86,21 @@ def test_converts_and_restores(family, overrides, tmp_path):
         llama.logit_errors(tiny.reference_logits(tiny.load(tmp_path / "restored"), ids), expected).max()
         < 1e-9
     )
+
+
+def test_dbrx_without_a_clamp(tmp_path):
+    """transformers cannot run a null clamp, so the reference has one that nothing reaches."""
+    source = tiny.checkpoint("dbrx")
+    config = matching.config_of(source)
+    config["attn_config"]["clip_qkv"] = None
+    path = matching.to_f32(matching.altered(source, tmp_path / "source", config=config), tmp_path)
+    assert matching.worst_error(path, tiny.model("dbrx", attn_config={"clip_qkv": 1e9})) < 1e-9
+
+
+@pytest.mark.parametrize("family", ["minimax_m2", "deepseek_v3"])
+def test_sigmoid_routing_is_written_though_the_config_does_not_say_it(family):
+    model = declared(family, scoring_func=...)
+    assert model.metadata[f"{model.architecture}.expert_gating_func"] == 2
 
 
 def declared(family, **changes):
@@ -138,6 +147,9 @@ REFUSED = [
     ("deepseek_v2", {"norm_topk_prob": True}),
     ("glm_moe_dsa", {"indexer_types": ["full", "shared"]}),
     ("glm_moe_dsa", {"mlp_layer_types": ["sparse", "dense"]}),
+    ("glm_moe_dsa", {"rope_scaling": yarn()}),
+    ("gpt_oss", {"layer_types": [FULL, FULL]}),
+    ("gemma3_text", {"layer_types": [SLIDING, SLIDING]}),
     ("gpt_oss", {"swiglu_limit": 5.0}),
     ("gpt_oss", {"layer_types": [FULL, SLIDING]}),
     ("qwen3_next", {"norm_topk_prob": False}),
