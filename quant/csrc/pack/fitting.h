@@ -29,6 +29,9 @@ typedef struct {
     vf stiffness;  /* a scale that is off by e, with the offset making up for it, adds e * e times this */
 } Fitted;
 
+/* A later trial must win by more than rounding noise. */
+INLINE vi beats(vf gain, vf best_gain) { return vf_less(best_gain, vf_scale(gain, 1.0f - 0x1p-20f)); }
+
 INLINE int trial_count(const Search *search, const SubBlocks *s) {
     return s->weighted ? search->weighted_trials : search->plain_trials;
 }
@@ -53,7 +56,7 @@ INLINE Fitted try_scales(LevelKind kind, int weighted, const SubBlocks *s, const
         const Moments m = moments_pass(kind, weighted, s, search->levels.size, r);
         /* The error is the sum of x * x less this gain. */
         const vf scale = safe_divide(m.qx, m.qq), gain = vf_mul(scale, m.qx);
-        const vi better = vf_less(best_gain, gain);
+        const vi better = beats(gain, best_gain);
         best_scale = vf_select(better, scale, best_scale);
         best_gain = vf_select(better, gain, best_gain);
     }
@@ -89,7 +92,7 @@ INLINE Fitted try_ranges(LevelKind kind, int weighted, const SubBlocks *s, const
             fit = select_fit(positive, (Fit){safe_divide(m.qx, m.qq), vf_zero()}, fit);
             gain = vf_select(positive, vf_fnma(totals->x, mean, vf_mul(fit.scale, m.qx)), gain);
         }
-        const vi better = vi_and(vf_less(best_gain, gain), vf_less(vf_zero(), fit.scale));
+        const vi better = vi_and(beats(gain, best_gain), vf_less(vf_zero(), fit.scale));
         best = select_fit(better, fit, best);
         best_gain = vf_select(better, gain, best_gain);
         best_mean_level = vf_select(better, mean_q, best_mean_level);

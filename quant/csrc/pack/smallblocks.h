@@ -1,9 +1,14 @@
 /* The searched types with blocks of 32, a block to a lane. */
 
-/* Where the lowest level is beyond f16, counts down from the highest instead. */
-INLINE Fit from_reachable_end(Fit fit, int highest) {
-    const Fit reversed = {vf_negate(fit.scale), vf_fma(fit.scale, vf_set((float)highest), fit.offset)};
-    return select_fit(vf_less(vf_set(F16_LARGEST), vf_abs(fit.offset)), reversed, fit);
+INLINE vi offset_overflows(Fit fit) { return vf_less(vf_set(F16_LARGEST), vf_abs(fit.offset)); }
+
+/* Where the fitted offset is beyond f16, spans the block's range from its end that is nearer to zero. */
+INLINE Fit with_reachable_offset(Fit fit, const SubBlocks *s, int highest) {
+    if (!vi_mask_bits(offset_overflows(fit))) return fit;
+    const vf step = vf_div(vf_sub(s->high, s->low), vf_set((float)highest));
+    const Fit upwards = {step, s->low}, downwards = {vf_negate(step), s->high};
+    const Fit plain = select_fit(vf_less(vf_abs(s->high), vf_abs(s->low)), downwards, upwards);
+    return select_fit(offset_overflows(fit), plain, fit);
 }
 
 KERNEL int search_small_blocks(const Run *run, ptrdiff_t group, const Search *search, Fit *fit,
@@ -13,7 +18,7 @@ KERNEL int search_small_blocks(const Run *run, ptrdiff_t group, const Search *se
     if (faults) return faults;
     const Totals totals = totals_of(&s, 32);
     *fit = fit_sub_blocks(&s, search, &totals).fit;
-    if (search->levels.kind == AFFINE) *fit = from_reachable_end(*fit, search->levels.highest);
+    if (search->levels.kind == AFFINE) *fit = with_reachable_offset(*fit, &s, search->levels.highest);
     if (f16_range_fault(vi_max(vf_magnitude_bits(fit->scale), vf_magnitude_bits(fit->offset))))
         return FAULT_RANGE;
     *fit = (Fit){vf_round_to_f16(fit->scale), vf_round_to_f16(fit->offset)};

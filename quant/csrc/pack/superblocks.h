@@ -119,6 +119,12 @@ KERNEL void choose_integers(Part *part, const Search *search, vf d, vf dmin) {
     }
 }
 
+/* When a few columns hold all the importance, least squares would wreck the others for their sake. */
+INLINE vf kept_near(vf unit, vf refitted) {
+    const vf reach = vf_scale(vf_abs(unit), 0.0625f);
+    return vf_min(vf_max(refitted, vf_sub(unit, reach)), vf_add(unit, reach));
+}
+
 /* Least squares for d and dmin, where a weight is d * a - dmin * b with a = scale * level and b = min. */
 KERNEL void refit_units(const Part *parts, int count, const Search *search, vf *d, vf *dmin) {
     vf aa = vf_zero(), ab = aa, bb = aa, ax = aa, bx = aa, xx = aa;
@@ -136,10 +142,10 @@ KERNEL void refit_units(const Part *parts, int count, const Search *search, vf *
         ab = vf_sum_across(ab), bb = vf_sum_across(bb), bx = vf_sum_across(bx);
         const vf determinant = vf_fnma(ab, ab, vf_mul(aa, bb));
         if (vf_first(determinant) > 0x1p-12f * vf_first(aa) * vf_first(bb) + NEGLIGIBLE) {
-            *dmin = vf_div(vf_fnma(aa, bx, vf_mul(ab, ax)), determinant);
+            *dmin = kept_near(*dmin, vf_div(vf_fnma(aa, bx, vf_mul(ab, ax)), determinant));
         }
     }
-    if (vf_first(aa) > NEGLIGIBLE) *d = vf_div(vf_fma(*dmin, ab, ax), aa);
+    if (vf_first(aa) > NEGLIGIBLE) *d = kept_near(*d, vf_div(vf_fma(*dmin, ab, ax), aa));
     const vf factor = unshrinking(search, &parts->lanes, xx, vf_fnma(*dmin, bx, vf_mul(*d, ax)));
     *d = vf_mul(*d, factor);
     *dmin = vf_mul(*dmin, factor);
@@ -164,7 +170,9 @@ KERNEL int search_super_block(const Run *run, ptrdiff_t group, const Search *sea
         part->fitted = fit_sub_blocks(&part->lanes, search, &part->totals);
     }
     const vf top_weight = vf_max_across(vf_max(parts[0].lanes.top_weight, parts[count - 1].lanes.top_weight));
-    for (int i = 0; i < count; i++) parts[i].share = vf_div(parts[i].lanes.top_weight, top_weight);
+    for (int i = 0; i < count; i++) {
+        parts[i].share = vf_max(vf_div(parts[i].lanes.top_weight, top_weight), vf_set(LEAST_WEIGHT));
+    }
     vf d, dmin;
     if (choose_units(parts, count, search, &d, &dmin)) return FAULT_RANGE;
 

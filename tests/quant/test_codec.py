@@ -1,0 +1,184 @@
+"""Shapes, strides, faults and comparison, which all types share."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+from ggufsmith.quant import codec, formats
+from ggufsmith.quant.errors import NonFiniteError, QuantError, RangeError
+from support import packing
+
+IN_C = (*formats.FLOAT_TYPES, *formats.KERNEL_TYPES)
+
+
+def layouts(a):
+    """The same matrix, lying in memory in every way that a view can leave it."""
+    yield np.asfortranarray(a)
+    yield np.pad(a, ((0, 0), (3, 2)))[:, 3:-2]
+    yield np.pad(a.T, ((0, 0), (1, 4)))[:, 1:-4].T
+    yield np.repeat(a, 2, axis=1)[:, ::2]
+    yield a[::-1, ::-1].copy()[::-1, ::-1]
+    yield np.frombuffer(b"\0" + a.tobytes(), a.dtype, offset=1).reshape(a.shape)
+
+
+def test_formats_are_ggmls():
+    library = packing.ggml()
+    library.ggml_type_name.restype = ctypes.c_char_p
+    # Later types are newer than the oldest llama.cpp that the tests run with.
+    for entry in (entry for entry in formats.FORMATS.values() if entry.ggml_id <= 41):
+        name = library.ggml_type_name(entry.ggml_id).decode().lower()
+        assert entry == (
+            name,
+            entry.ggml_id,
+            library.ggml_blck_size(entry.ggml_id),
+            library.ggml_type_size(entry.ggml_id),
+        )
+        assert formats.by_id(entry.ggml_id) is entry
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("path", codec.SIMD_PATHS)
+@pytest.mark.parametrize("type", IN_C)
+def test_layout_in_memory_changes_nothing(type, path, monkeypatch):
+    monkeypatch.setenv(codec.SIMD_VARIABLE, path)
+    block = formats.FORMATS[type].block
+    widths = {1: (1, 7, 300), 32: (32, 96, 352), 256: (256, 512, 768)}[block]
+    for rows, cols, dtype in zip((139, 19, 3), widths, ("bf16", "f32", "f16"), strict=True):
+        stored, exact = packing.stored_as(
+            packing.lifelike(rows if block < 256 else rows // 4 + 1, cols), dtype
+        )
+        for importance in (None, packing.lifelike_importance(cols)):
+            expected = np.concatenate([codec.pack(row[None], type, importance) for row in exact])
+            np.testing.assert_array_equal(codec.pack(stored, type, importance), expected)
+            for src in layouts(stored):
+                framed = np.full((len(src), expected.shape[1] + 5), 0xA5, np.uint8)
+                codec.pack_into(src, framed[:, 2:-3], type, importance)
+                np.testing.assert_array_equal(
+                    framed, np.pad(expected, ((0, 0), (2, 3)), constant_values=0xA5)
+                )
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("type", formats.ENCODABLE)
+@pytest.mark.parametrize("shape", [(0, 256), (3, 0), (2, 0, 256)])
+def test_empty_arrays_stay_empty(type, shape):
+    assert codec.unpack(codec.pack(np.zeros(shape, np.float32), type), type).shape == shape
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+def test_to_f32_takes_any_shape_and_keeps_nans(dtype):
+    values = packing.lifelike(24, 70)
+    values[5, 9], values[20, 69] = np.nan, -np.inf
+    stored, exact = packing.stored_as(values, dtype)
+    for src in layouts(stored):
+        np.testing.assert_array_equal(codec.to_f32(src), exact)
+        np.testing.assert_array_equal(codec.to_f32(src, np.empty((70, 24), np.float32).T), exact)
+    for view in (lambda a: a.reshape(4, 6, 70).transpose(2, 0, 1), lambda a: a[:, 3], lambda a: a[2, 3, ...]):
+        np.testing.assert_array_equal(codec.to_f32(view(stored)), view(exact))
+
+
+@pytest.mark.parametrize("path", packing.PATHS)
+@pytest.mark.parametrize("type", IN_C)
+def test_compare_sums_each_run_of_32(type, path):
+    stored, exact = packing.stored_as(
+        packing.lifelike(21, 512 if formats.FORMATS[type].block == 256 else 352), "f16"
+    )
+    for src in (stored, np.asfortranarray(stored), np.pad(stored, ((0, 0), (0, 1)))[:, :-1]):
+        _, decoded, sums = packing.on_path(path, src, type)
+        errors, runs = ((a).astype(np.float64).reshape(21, -1, 32) for a in (decoded - exact, exact))
+        expected = [np.square(errors).sum(axis=2), np.square(runs).sum(axis=2), np.abs(runs).max(axis=2)]
+        np.testing.assert_allclose(sums, expected, rtol=1e-5)
+
+
+@pytest.mark.kernels
+def test_compare_shows_a_nan_only_in_its_run():
+    values = packing.lifelike(2, 256)
+    blocks = codec.pack(values, "q8_0")
+    blocks[1, 34:36] = 0xFF
+    assert np.argwhere(np.isnan(codec.compare(blocks, "q8_0", values))).tolist() == [[0, 1, 1]]
+
+
+@pytest.mark.parametrize("path", packing.PATHS)
+@pytest.mark.parametrize("type", IN_C)
+def test_a_non_finite_value_is_found_anywhere(type, path):
+    random = np.random.default_rng(0)
+    for dtype in ("f32", "f16", "bf16"):
+        for bad in (np.nan, -np.nan, np.inf, -np.inf):
+            stored, _ = packing.stored_as(packing.lifelike(3, 256), dtype)
+            poison = np.float32(bad).view(np.uint32) >> 16 if dtype == "bf16" else bad
+            stored.flat[random.integers(stored.size)] = poison
+            with pytest.raises(NonFiniteError):
+                packing.on_path(path, stored if bad > 0 else np.asfortranarray(stored), type)
+
+
+@pytest.mark.parametrize("path", packing.PATHS)
+@pytest.mark.parametrize(
+    ("type", "first_too_large"),
+    [("f16", 65520), ("q8_0", 65520 * 127), ("q4_0", 65520 * 8), ("bf16", 2**128 - 2**119)],
+)
+def test_overflow_starts_exactly_where_the_format_ends(type, first_too_large, path):
+    values = np.zeros((1, 32), np.float32)
+    values[0, 17] = -np.nextafter(np.float32(first_too_large), np.float32(0))
+    assert np.isfinite(packing.on_path(path, values, type).decoded).all()
+    values[0, 17] = -np.float32(first_too_large)
+    with pytest.raises(RangeError):
+        packing.on_path(path, values, type)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("type", [type for type in formats.ENCODABLE if type not in ("f32", "bf16", "mxfp4")])
+def test_growing_values_are_stored_well_until_they_are_refused(type):
+    values = packing.lifelike(2, 256)
+
+    def relative_error(scaled):
+        error, energy, _ = codec.compare(codec.pack(scaled, type), type, scaled).sum(
+            axis=(1, 2), dtype=np.float64
+        )
+        return error / energy
+
+    usual = relative_error(values)
+    with pytest.raises(RangeError, match="overflows"):
+        for power in np.arange(1, 50, 0.25):
+            assert relative_error(values * np.float32(2**power)) < 1.5 * usual
+    with pytest.raises(RangeError):
+        codec.pack(values * np.float32(1e38), type)
+
+
+ROWS = np.zeros((2, 32), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: codec.pack(ROWS, "q4_k"), "do not divide"),
+        (lambda: codec.pack(ROWS, "q9"), "not a ggml type"),
+        (lambda: codec.pack(ROWS, "q8_1"), "cannot write"),
+        (lambda: codec.pack(ROWS.astype(np.float64), "q8_0"), "not float64"),
+        (lambda: codec.pack(ROWS.astype(">f4"), "q8_0"), "must be f32"),
+        (lambda: codec.pack(ROWS, "q4_0", np.ones(31)), "importance has shape"),
+        (lambda: codec.pack(ROWS, "q4_0", -np.ones(32)), "not negative"),
+        (lambda: codec.pack(ROWS, "q4_0", np.full(32, np.nan)), "finite"),
+        (lambda: codec.pack_into(ROWS, np.zeros((2, 33), np.uint8), "q8_0"), r"shape \(2, 34\)"),
+        (lambda: codec.unpack(np.zeros((2, 33), np.uint8), "q8_0"), "do not divide"),
+        (lambda: codec.unpack(np.zeros((2, 34), np.uint8), "q8_0", ROWS[:1]), "output must be"),
+        (lambda: codec.unpack(np.zeros((1, 292), np.uint8), "q8_k"), "can decode q8_k"),
+        (lambda: formats.by_id(4), "number 4 is unknown"),
+    ],
+)
+def test_misuse_is_explained(call, message):
+    with pytest.raises(QuantError, match=message):
+        call()
+
+
+def test_an_unknown_code_path_is_refused(monkeypatch):
+    monkeypatch.setenv(codec.SIMD_VARIABLE, "mmx")
+    with pytest.raises(QuantError, match=r"GGUFSMITH_SIMD.*portable"):
+        codec.pack(ROWS, "q8_0")
+
+
+def test_types_without_kernels_are_still_read():
+    blocks = packing.ggml_pack(packing.lifelike(2, 256), "iq3_s")
+    np.testing.assert_array_equal(codec.unpack(blocks, "iq3_s"), packing.ggml_unpack(blocks, "iq3_s"))
+    assert codec.unpack(np.array([[-3, 70000]], "<i4").view(np.uint8), "i32").tolist() == [[-3, 70000]]
