@@ -172,7 +172,7 @@ def _selection_bias(file: GgufFile, index: int) -> NDArray[np.float32] | None:
         return None
     if tensor.shape[:-1] not in ((), (1,)):
         raise SourceError(f"the selection bias has the shape {tensor.shape}, and must be a vector.")
-    return codec.to_f32(tensor.read(0, 1, Scratch()))[0].copy()
+    return codec.to_f32(tensor.read(0, 1, Scratch())).flatten()
 
 
 def _routing(keys: _Keys, bias: NDArray[np.float32] | None) -> Routing:

@@ -84,7 +84,7 @@ def make_calls(tokens: int, layers: int) -> list[tuple[Any, ...]]:
     random = np.random.default_rng(tokens)
     calls = []
     for layer in range(layers):
-        turns = random.permutation(EXPERTS).reshape(-1, USED)
+        turns: list[list[int]] = random.permutation(EXPERTS).reshape(-1, USED).tolist()
         for favoured in turns if tokens == 1 else [[]]:
             logits = random.standard_normal((tokens, EXPERTS), np.float32)
             logits[:, favoured] += 20

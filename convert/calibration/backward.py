@@ -57,11 +57,13 @@ class _Tracer(Listener):
         }
 
 
+def _end_to_end(parts: list[Traced]) -> Traced:
+    inputs, gradients, along_rows = zip(*parts, strict=True)
+    return Traced(torch.cat(inputs), torch.cat(gradients), along_rows[0])
+
+
 def _joined(parts: list[Traces]) -> Traces:
-    return {
-        name: Traced(*(torch.cat([part[name][side] for part in parts]) for side in (0, 1)), first.along_rows)
-        for name, first in (parts[0] if parts else {}).items()
-    }
+    return {name: _end_to_end([part[name] for part in parts]) for name in (parts[0] if parts else ())}
 
 
 class _KeepMixed(Observer):
@@ -104,31 +106,16 @@ class Backward:
     def turn(self) -> Traced:
         """The head's inputs, and the norm of each token's gradient at the logits."""
         stream, skeleton = self._stream, self._stream.skeleton
-        name = skeleton.weight_name(skeleton.head)
-        parts = []
+        parts: list[Traced] = []
         with skeleton.loaded(skeleton.names_in(skeleton.head)) as weights:
             for batch, result in enumerate(stream.results):
                 leaf = hidden_of(result).requires_grad_()
                 hidden = stream.arguments(skeleton.head, batch)[0][0]
                 pieces = hidden.detach().flatten(0, -2).split(_LOGIT_ROWS)
-                # Calling the model changes it, so the threads get only the products.
-                project = functools.partial(self._project, weights)
-                at_hidden = []
-                for start in range(0, len(pieces), stream.workers.count):
-                    projected = list(
-                        stream.workers.map(project, pieces[start : start + stream.workers.count])
-                    )
-                    seeds = [
-                        self._likelihood_gradient(raw, batch, len(parts) + index)
-                        for index, (_, raw) in enumerate(projected)
-                    ]
-                    at_hidden += stream.workers.map(_pulled_back, zip(projected, seeds, strict=True))
-                    parts += [
-                        {name: Traced(piece.detach(), seed.norm(dim=1, keepdim=True), True)}
-                        for (piece, _), seed in zip(projected, seeds, strict=True)
-                    ]
+                projected = stream.workers.map(functools.partial(self._project, weights), pieces)
+                at_hidden = list(stream.workers.map(_pulled_back, self._seeded(projected, batch, parts)))
                 self._gradients += torch.autograd.grad(hidden, leaf, torch.cat(at_hidden).view(hidden.shape))
-        return _joined(parts)[name]
+        return _end_to_end(parts)
 
     def descend(self, digest: Callable[[Traces], Any]) -> tuple[Traces, list[Any]]:
         """The traces of the last layer not yet descended, and the digest of each of its experts' traces."""
@@ -166,7 +153,16 @@ class Backward:
     def _project(self, weights: dict[str, Any], piece: Any) -> tuple[Any, Any]:
         leaf = piece.clone().requires_grad_()
         with Products(weights, Listener()):
-            return leaf, self._stream.skeleton.head(leaf)
+            # The calling thread may have replaced the head's `forward` just now.
+            head = self._stream.skeleton.head
+            return leaf, type(head).forward(head, leaf)
+
+    def _seeded(self, projected: Iterator[Any], batch: int, parts: list[Traced]) -> Iterator[tuple[Any, ...]]:
+        """Calling the model changes it, so this step between two products stays on the calling thread."""
+        for piece, raw in projected:
+            seed = self._likelihood_gradient(raw, batch, len(parts))
+            parts.append(Traced(piece.detach(), seed.norm(dim=1, keepdim=True), True))
+            yield piece, raw, seed
 
     def _likelihood_gradient(self, raw: Any, batch: int, seed: int) -> Any:
         """At the head's output, through whatever scaling or capping the model applies after it."""
@@ -231,6 +227,6 @@ class Backward:
             graph.seeds += seeds
 
 
-def _pulled_back(item: tuple[tuple[Any, Any], Any]) -> Any:
-    (leaf, outputs), seed = item
+def _pulled_back(item: tuple[Any, ...]) -> Any:
+    leaf, outputs, seed = item
     return torch.autograd.grad(outputs, leaf, seed)[0]

@@ -130,11 +130,11 @@ def _measured(
     from ggufsmith.calibration.text import require_runnable
 
     require_runnable(model, settings.text)
-    from ggufsmith.calibration.session import Session
+    from ggufsmith.calibration.session import Session, require_memory
     from ggufsmith.calibration.store import locked_store
 
     session = Session(model, settings, threads, progress, notes)
-    session.thread_count(session.ids.size, hessians=True)
+    require_memory(session.skeleton, session.ids.size, hessians=True)
     with locked_store(workdir) as store:
         return session.survey(store, kinds).costs
 

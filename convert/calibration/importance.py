@@ -80,12 +80,12 @@ def calibrate(
     atomic.require_space(
         path, sum(4 * view.size // view.shape[-2] for view in model.tensors.values() if len(view.shape) > 1)
     )
-    from ggufsmith.calibration.session import Session
+    from ggufsmith.calibration.session import Session, streaming
 
     notes: list[str] = []
     session = Session(model, settings, threads, progress, notes)
     ids = session.ids
-    with session.streaming(ids, hessians=False) as stream:
+    with streaming(session.skeleton, ids, threads, hessians=False) as stream:
         entries, counts = _gathered(stream, expert_coverage, progress)
     write_imatrix(path, entries, datasets=[Path(text).name], chunks=len(ids), chunk_size=ids.shape[1])
     # The first line only repeats `coverage`.

@@ -12,7 +12,7 @@ from ggufsmith.calibration.coverage import Tally
 from ggufsmith.calibration.feeds import Wiring
 from ggufsmith.calibration.guides import COUPLED_ROWS, Guide, guided_hessian
 from ggufsmith.calibration.live import LayerStream
-from ggufsmith.calibration.session import Session
+from ggufsmith.calibration.session import Session, require_memory, streaming
 from ggufsmith.calibration.solving import EMBEDDING, Blocks, Job, Rows, run_job
 from ggufsmith.calibration.statistics import Statistic, layer_statistics
 from ggufsmith.calibration.store import BlockFiles, Journal, Survey, locked_store
@@ -41,14 +41,14 @@ def round_model(
         layers[layer_of(name)] += [(name, kind) for kind in wanted[name]]
     blocks = BlockFiles(folder, layers, {name: view.shape for name, view in model.tensors.items()})
     fingerprint = session.fingerprint(session.settings.expert_coverage, wanted)
-    session.thread_count(session.ids.size, hessians=True)
+    require_memory(skeleton, session.ids.size, hessians=True)
 
     with locked_store(folder) as store:
         journal, results = store.resume(fingerprint, blocks, skeleton.device, session.notes)
         # The output is written while the blocks are still here.
         atomic.require_space(folder / "blocks", sum(blocks.sizes[journal.layers :]) + sum(blocks.sizes))
         survey = session.survey(store)
-        with session.streaming(session.ids, hessians=True) as stream:
+        with streaming(skeleton, session.ids, session.threads, hessians=True) as stream:
             stream.next_layer, stream.results = journal.layers, results or stream.results
             jobs = _Jobs(stream, wanted, session.settings.expert_coverage, survey)
             for layer in range(journal.layers, stages):

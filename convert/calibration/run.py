@@ -12,6 +12,7 @@ from ggufsmith.calibration.solving import SOLVED_TYPES, head_of
 from ggufsmith.calibration.text import require_runnable
 from ggufsmith.check.bounds import ROUNDING_KEY, Rounding
 from ggufsmith.errors import UsageError
+from ggufsmith.header import Metadata
 from ggufsmith.model import Model
 from ggufsmith.progress import ProgressCallback
 from ggufsmith.quant.recipes.rules import layer_of
@@ -45,7 +46,8 @@ def calibrated_together(
     if missed := [name for name in wanted if name not in journal.solved]:
         notes.append(f"{len(missed)} tensors such as {missed[0]} are never run, so they are rounded plainly")
 
-    metadata = model.metadata | {
+    metadata: Metadata = {
+        **model.metadata,
         ROUNDING_KEY: Rounding.ERROR_FEEDBACK.value,
         "ggufsmith.calibration.tokens": int(session.ids.size),
         "ggufsmith.calibration.expert_coverage": settings.expert_coverage,

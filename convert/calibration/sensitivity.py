@@ -30,7 +30,7 @@ def surveyed_chunks(ids: NDArray[np.int64]) -> NDArray[np.int64]:
     """Chunks from all over the text."""
     tokens = min(max(_LEAST_TOKENS, ids.size // _SHARE_OF_TEXT), _MOST_TOKENS)
     count = min(len(ids), max(1, tokens // ids.shape[1]))
-    return ids[np.arange(count) * len(ids) // count]
+    return ids.take(np.arange(count) * len(ids) // count, axis=0)
 
 
 class Surveyor:
@@ -101,7 +101,9 @@ class Surveyor:
 
     def _pooled(self, digests: list[dict[str, Floats]], name: str) -> dict[str, float]:
         weighted = np.concatenate([digest[name] for digest in digests if name in digest])
-        return type_costs(self._model, name, weighted.T @ weighted / np.float32(self._tokens), self._types)
+        hessian: Floats = weighted.T @ weighted
+        hessian /= self._tokens
+        return type_costs(self._model, name, hessian, self._types)
 
     def _ends(self, survey: Survey, at_head: Floats, at_embedding: Floats) -> None:
         """A row that is looked up has no inputs: every direction of error counts the same."""

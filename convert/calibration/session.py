@@ -17,7 +17,7 @@ from ggufsmith.calibration.sensitivity import Surveyor, surveyed_chunks
 from ggufsmith.calibration.settings import CalibrationSettings
 from ggufsmith.calibration.skeleton import Skeleton
 from ggufsmith.calibration.store import Store, Survey
-from ggufsmith.calibration.text import load_tokens
+from ggufsmith.calibration.text import load_tokens, tokenizer_files_of
 from ggufsmith.calibration.workers import workers
 from ggufsmith.choosing import model_count
 from ggufsmith.errors import OutputError
@@ -39,15 +39,14 @@ class Session:
         progress: ProgressCallback | None,
         notes: list[str],
     ) -> None:
-        assert model.checkpoint is not None
         self.settings = settings
         self.notes = notes
         self.report = progress or (lambda _: None)
         context = min(settings.context, model_count(model, "context_length") or settings.context)
-        files = model.checkpoint.files
+        files = tokenizer_files_of(model)
         self.ids = load_tokens(settings.text, files, tokens=settings.tokens, context=context, notes=notes)
         self.skeleton = Skeleton(model, settings.device)
-        self._threads = threads or system.usable_cores()
+        self.threads = threads
 
     def fingerprint(self, *more: object) -> str:
         """Changes with anything that results depend on, and every time for a source that cannot be told."""
@@ -57,36 +56,42 @@ class Session:
         facts = (source, list(model.tensors), versions, self.settings.device, self.ids.shape, more)
         return hashlib.sha256(repr(facts).encode() + self.ids.tobytes()).hexdigest()
 
-    def thread_count(self, tokens: int, *, hessians: bool) -> int:
-        """Fewer than asked for if the memory is short. Refuses if one is too many."""
-        device = self.skeleton.device
-        shared, a_thread = memory_needed(self.skeleton, tokens, hessians=hessians)
-        free = int(torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else system.available_memory()
-        if free is not None and shared + a_thread > free:
-            raise OutputError(
-                f"one layer with {tokens:,} tokens needs about {format_size(shared + a_thread)} on {device}, "
-                f"and {format_size(free)} is free; use fewer tokens or a larger machine"
-            )
-        return self._threads if free is None else min(self._threads, (free - shared) // a_thread)
-
-    @contextmanager
-    def streaming(self, ids: NDArray[np.int64], *, hessians: bool) -> Iterator[LayerStream]:
-        with workers(self.thread_count(ids.size, hessians=hessians)) as pool:
-            yield LayerStream(self.skeleton, ids, pool)
-
     def survey(self, store: Store, types: Sequence[str] = ()) -> Survey:
         """Runs the pass with gradients, unless the store has its results with costs for these types."""
         fingerprint = self.fingerprint()
         survey = store.survey(fingerprint, len(self.skeleton.layers))
         if survey is None or not set(types) <= set(survey.types):
             survey = Survey(fingerprint, list(types))
-            with self.streaming(surveyed_chunks(self.ids), hessians=True) as stream:
+            with streaming(self.skeleton, surveyed_chunks(self.ids), self.threads, hessians=True) as stream:
                 Surveyor(stream, store, types).run(survey, self.report)
             store.write(survey)
         return survey
 
 
-def memory_needed(skeleton: Skeleton, tokens: int, *, hessians: bool) -> tuple[int, int]:
+@contextmanager
+def streaming(
+    skeleton: Skeleton, ids: NDArray[np.int64], threads: int | None, *, hessians: bool
+) -> Iterator[LayerStream]:
+    affordable = require_memory(skeleton, ids.size, hessians=hessians)
+    count = threads or system.usable_cores()
+    with workers(min(count, affordable or count)) as pool:
+        yield LayerStream(skeleton, ids, pool)
+
+
+def require_memory(skeleton: Skeleton, tokens: int, *, hessians: bool) -> int | None:
+    """How many threads the free memory allows, if that is known. Refuses if it is none."""
+    device = skeleton.device
+    shared, a_thread = _memory_needed(skeleton, tokens, hessians=hessians)
+    free = int(torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else system.available_memory()
+    if free is not None and shared + a_thread > free:
+        raise OutputError(
+            f"one layer with {tokens:,} tokens needs about {format_size(shared + a_thread)} on {device}, "
+            f"and {format_size(free)} is free; use fewer tokens or a larger machine"
+        )
+    return None if free is None else (free - shared) // a_thread
+
+
+def _memory_needed(skeleton: Skeleton, tokens: int, *, hessians: bool) -> tuple[int, int]:
     """Estimated bytes for the largest layer: those that all threads share, and those of each."""
     shared = a_thread = 0
     hidden = skeleton.views[skeleton.weight_name(skeleton.embedding)].shape[1]

@@ -72,8 +72,8 @@ class Gatherer(Observer):
         others = self._observe(expert, routing.hidden, extra, None, None)
         found = []
         for feed in routed or others:
-            parts = [part[feed].total() if part else None for part in (routed, others)]
-            total = self._blend(*parts, len(tokens), len(extra))
+            own, added = (part[feed].total() if part else None for part in (routed, others))
+            total = self._blend(own, added, len(tokens), len(extra))
             found.append(_checked(Statistic(feed, total, len(tokens) + len(extra), len(tokens))))
         return outputs, found
 

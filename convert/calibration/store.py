@@ -5,7 +5,7 @@ import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +100,7 @@ class Store:
                 coverage = [
                     ExpertCoverage(c["layer"], (*c["routed"],), (*c["seen"],)) for c in fields["coverage"]
                 ]
-                journal = Journal(**fields | {"coverage": coverage})
+                journal = replace(Journal(**fields), coverage=coverage)
                 blocks.check_finished(journal.layers)
                 results = load_tensors(self._hidden(journal.layers), device)
                 notes.append(f"calibration resumed after {min(journal.layers, len(blocks.sizes) - 1)} layers")

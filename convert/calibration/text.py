@@ -16,10 +16,11 @@ from ggufsmith import extras
 from ggufsmith.calibration.settings import DEFAULT_TOKENS, MIN_TOKENS
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError, reported_as
 from ggufsmith.model import Model
-from ggufsmith.source.files import Files
+from ggufsmith.source.files import Files, MemoryFiles
+from ggufsmith.vocab.export import tokenizer_files
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TOKENIZER_FILES = ("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "chat_template")
+_TOKENIZER_FILES = ("tokenizer", "special_tokens", "added_tokens", "chat_template")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _CHARACTERS_A_TOKEN = 6
 # Tokens at the end of a cut text may differ from those of the whole text.
@@ -33,6 +34,13 @@ def require_runnable(model: Model, text: str | os.PathLike[str]) -> None:
     _check_readable(Path(text))
     for package in ("torch", "transformers", "threadpoolctl"):
         extras.require(package, "calibration")
+
+
+def tokenizer_files_of(model: Model) -> Files:
+    """A vocabulary in another form, such as tiktoken's, may need the checkpoint's code, so it is rebuilt."""
+    assert model.checkpoint is not None
+    files = model.checkpoint.files
+    return files if "tokenizer.json" in files.names() else MemoryFiles(tokenizer_files(model.metadata, []))
 
 
 def load_tokens(
@@ -82,30 +90,17 @@ def quietly() -> Iterator[None]:
 
 
 def load_tokenizer(files: Files) -> Any:
-    """transformers' tokenizer for these files. A checkpoint's own code is never run."""
+    """The tokenizer in `tokenizer.json`. A checkpoint's own code is never run."""
     transformers = extras.require("transformers", "running a text through the model")
     names = [name for name in files.names() if any(word in name for word in _TOKENIZER_FILES)]
     with tempfile.TemporaryDirectory() as folder, quietly():
-        for name in names:
+        for name in filter(lambda name: name.endswith((".json", ".jinja")), names):
             target = Path(folder, name)
             target.parent.mkdir(exist_ok=True)
-            if name.endswith((".json", ".jinja", ".txt")):
-                target.write_text(files.text(name) or "", encoding="utf-8")
-            else:
-                target.write_bytes(files.bytes(name) or b"")
+            target.write_text(files.text(name) or "", encoding="utf-8")
         # A named class would rebuild the splitter in its own way, where llama.cpp follows tokenizer.json.
-        loader = (
-            transformers.PreTrainedTokenizerFast if "tokenizer.json" in names else transformers.AutoTokenizer
-        )
-        try:
-            if "tokenizer_config.json" not in names and "tokenizer.json" not in names:
-                Path(folder, "config.json").write_text(files.text("config.json") or "{}", encoding="utf-8")
-            tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:
-            raise UnsupportedError(
-                f"transformers cannot load the tokenizer without the checkpoint's own code ({error}); "
-                "put a tokenizer.json beside the weights"
-            ) from error
+        with reported_as(UnsupportedError, Exception, about="transformers cannot load the tokenizer"):
+            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
     # The text is cut into chunks later, so its length deserves no warning.
     tokenizer.model_max_length = 1 << 60
     return tokenizer
@@ -165,10 +160,9 @@ def _record_ids(path: Path, tokenizer: Any, wanted: int) -> list[int]:
         where = f"{path}, line {number}"
         with reported_as(SourceError, ValueError, RecursionError, about=f"{where} is not a JSON value"):
             record = json.loads(line)
-        text = record.get("text") if isinstance(record, dict) else record
-        is_chat = not isinstance(text, str)
-        if is_chat:
-            text = _rendered_chat(record, tokenizer, where)
+        plain = record.get("text") if isinstance(record, dict) else record
+        is_chat = not isinstance(plain, str)
+        text = plain if isinstance(plain, str) else _rendered_chat(record, tokenizer, where)
         with reported_as(SourceError, UnicodeError, about=f"{where} is not Unicode text"):
             text.encode()
         # A template writes its own special tokens.

@@ -4,7 +4,7 @@ Every array here is [blocks, field, rows], the solver's own order, so that numpy
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from ggufsmith.quant.feedback.grids import UNEVEN_LEVELS
 
 Bytes = NDArray[np.uint8]
+# Bytes too, but numpy's annotations take any shift for a widening one.
+_Bits = NDArray[np.integer[Any]]
 
 
 class Fields(NamedTuple):
@@ -29,7 +31,7 @@ def _halves(values: NDArray[np.float16]) -> Bytes:
     return np.concatenate([bits & 255, bits >> 8], axis=1).astype(np.uint8)
 
 
-def _planes(values: Bytes, bits: int, run: int) -> Bytes:
+def _planes(values: _Bits, bits: int, run: int) -> _Bits:
     """The low `bits` of each value. A byte holds values that lie `run` apart, the first one lowest."""
     blocks, _, rows = values.shape
     parts = (values & (1 << bits) - 1).reshape(blocks, -1, 8 // bits, run, rows)
@@ -39,22 +41,22 @@ def _planes(values: Bytes, bits: int, run: int) -> Bytes:
     return packed.reshape(blocks, -1, rows)
 
 
-def _six_bit_pairs(f: Fields) -> list[Bytes]:
-    early = [both[:, :4] | both[:, 4:] >> 4 << 6 for both in (f.scales, f.offsets)]
+def _six_bit_pairs(f: Fields) -> list[_Bits]:
+    early: list[_Bits] = [both[:, :4] | both[:, 4:] >> 4 << 6 for both in (f.scales, f.offsets)]
     return [_halves(f.unit), _halves(f.offset_unit), *early, f.scales[:, 4:] & 15 | f.offsets[:, 4:] << 4]
 
 
-def _table_indices(levels: Bytes) -> Bytes:
+def _table_indices(levels: Bytes) -> _Bits:
     indices = np.zeros(256, np.uint8)
     indices[np.array(UNEVEN_LEVELS) - UNEVEN_LEVELS[0]] = range(16)
     return _planes(indices[levels], 4, 16)
 
 
-def _five_bits(f: Fields) -> list[Bytes]:
+def _five_bits(f: Fields) -> list[_Bits]:
     return [_planes(f.levels >> 4, 1, 1), _planes(f.levels, 4, 16)]
 
 
-_LAYOUTS: dict[str, Callable[[Fields], list[Bytes]]] = {
+_LAYOUTS: dict[str, Callable[[Fields], list[_Bits]]] = {
     "q4_0": lambda f: [_halves(f.unit), _planes(f.levels, 4, 16)],
     "q4_1": lambda f: [_halves(f.unit), _halves(-f.offset_unit), _planes(f.levels, 4, 16)],
     "q5_0": lambda f: [_halves(f.unit), *_five_bits(f)],
@@ -93,5 +95,5 @@ _LAYOUTS: dict[str, Callable[[Fields], list[Bytes]]] = {
 
 def lay_out(fields: Fields, type: str) -> Bytes:
     """[rows, bytes of a row], as a transposed view."""
-    blocks = np.concatenate(_LAYOUTS[type](fields), axis=1)
+    blocks = np.concatenate(_LAYOUTS[type](fields), axis=1, dtype=np.uint8)
     return blocks.reshape(-1, blocks.shape[-1]).T
