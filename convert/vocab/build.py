@@ -66,7 +66,7 @@ def vocabulary_metadata(
 def keep_name_loadable(metadata: dict[str, Any], notes: list[str]) -> None:
     """llama.cpp takes any model with "phi3" in its name for Phi-3, and fails if it lacks Phi-3's tokens."""
     name, tokens = metadata.get("general.name"), metadata.get(PREFIX + "tokens")
-    if not isinstance(name, str) or not tokens:
+    if not isinstance(name, str) or not isinstance(tokens, list):
         return
     spaced = re.sub("(?ai)(phi)-?3", r"\1 3", name)
     if spaced != name and not all(text in tokens for text in _PHI3_TOKENS):

@@ -7,7 +7,7 @@ from ggufsmith.errors import SourceError, UnsupportedError
 from ggufsmith.vocab import splitters
 from ggufsmith.vocab.merges import pairs_from_ranks
 from ggufsmith.vocab.settings import Settings, json_object
-from ggufsmith.vocab.vocabulary import BYTE_LEVEL, AddedToken, Vocabulary, checked_ids, quoted
+from ggufsmith.vocab.vocabulary import BYTE_LEVEL, AddedToken, Vocabulary, checked_ids, note_nfc, quoted
 
 TEKKEN_JSON = "tekken.json"
 DBRX_CLASS = "TiktokenTokenizerWrapper"
@@ -31,7 +31,7 @@ _CL100K_SPECIALS = {
 }
 _KIMI_RESERVED = 256
 _HUNYUAN_SPECIALS = ("<|endoftext|>", "<|startoftext|>", "<|bos|>", "<|eos|>", "<|pad|>")
-_HUNYUAN_EXTRAS = 204
+_HUNYUAN_EXTRAS = 205
 # What the first ids mean in a tekken.json from before the file listed them.
 _EARLY_TEKKEN_SPECIALS = """
     <unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS]
@@ -59,8 +59,12 @@ def read_tiktoken(settings: Settings, name: str, override: str | None, notes: li
             f"is none of {', '.join(_CLASS_SPLITTERS)}. {splitters.OVERRIDE_HINT}"
         )
     try:
-        rows = (line.split() for line in (settings.files.text(name) or "").split("\n") if line.strip())
-        vocabulary = _ranked(((token, int(rank)) for token, rank in rows), origin, pre)
+        lines = (line.split() for line in (settings.files.text(name) or "").split("\n") if line.strip())
+        rows = [(token, int(rank)) for token, rank in lines]
+        if tokenizer_class == _HUNYUAN_CLASS:
+            # Its code counts the distinct tokens, whatever rank the file states.
+            rows = [(token, rank) for rank, token in enumerate(dict(rows))]
+        vocabulary = _ranked(rows, origin, pre)
     except ValueError as error:
         raise SourceError(
             f"{origin} is no tiktoken vocabulary: each line must be a token in base64 and its rank. "
@@ -77,6 +81,8 @@ def read_tiktoken(settings: Settings, name: str, override: str | None, notes: li
         and text not in taken
         and not (type(rows_in_model) is int and number >= rows_in_model)
     ]
+    if tokenizer_class == _HUNYUAN_CLASS:
+        note_nfc(vocabulary, notes)
     splitter = splitters.splitter_named(pre)
     if splitter and not splitter.ignore_merges:
         splitters.note_unreachable(vocabulary, splitter, notes)

@@ -34,7 +34,8 @@ def added_token(number: object, entry: object, origin: str) -> AddedToken:
             "Correct it, or save the tokenizer again."
         )
     minds_neighbours = any(entry.get(flag) for flag in ("lstrip", "rstrip", "single_word"))
-    return AddedToken(number, text, bool(entry.get("special")), origin, minds_neighbours)
+    special, normalized = bool(entry.get("special")), bool(entry.get("normalized"))
+    return AddedToken(number, text, special, origin, minds_neighbours, normalized)
 
 
 class Settings:

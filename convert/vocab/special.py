@@ -127,7 +127,9 @@ def _framing(
             if stated[role] not in (None, adds[role]):
                 notes.append(
                     f"add_{role}_token in {settings.origin} disagrees with the post-processor in "
-                    f"{vocabulary.origin}. The post-processor is followed, as in transformers 5."
+                    f"{vocabulary.origin}. The post-processor is followed, as in transformers 5. "
+                    f"To follow the setting, run `ggufsmith edit FILE --set {PREFIX}add_{role}_token="
+                    f"{str(stated[role]).lower()}`."
                 )
         if not (frame.after or frame.is_byte_level or stated["eos"] is not None):
             del adds["eos"]

@@ -14,6 +14,7 @@ from ggufsmith.vocab.vocabulary import (
     TokenType,
     Vocabulary,
     checked_ids,
+    note_nfc,
     quoted,
     steps_of,
 )
@@ -45,6 +46,7 @@ def read_tokenizer_json(
     vocabulary.added = [
         added_token(entry.get("id") if isinstance(entry, dict) else None, entry, origin) for entry in entries
     ]
+    _note_renumbered(vocabulary, notes)
     vocabulary.post_processor = tokenizer.get("post_processor")
     is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
     if not is_byte_level and (model.get("byte_fallback") or any(map(_marks_spaces, normalizers + steps))):
@@ -54,7 +56,7 @@ def read_tokenizer_json(
     vocabulary.merges = joined_merges(model.get("merges"), vocabulary.ids, origin)
     for step in normalizers:
         if step["type"] == "NFC":
-            _note_nfc(vocabulary, notes)
+            note_nfc(vocabulary, notes)
         else:
             _lose_step(step, origin, override, splitters.OVERRIDE_HINT, notes)
     vocabulary.pre = override or splitters.recognise(
@@ -97,7 +99,7 @@ def read_vocab_and_merges(
         BYTE_LEVEL, origin, ids, pre, joined_merges(lines, ids, files.describe(MERGES_TXT))
     )
     if name in ("qwen2", "qwen35"):
-        _note_nfc(vocabulary, notes)
+        note_nfc(vocabulary, notes)
     return vocabulary
 
 
@@ -120,12 +122,26 @@ def _bpe_model(tokenizer: dict[str, Any], origin: str) -> dict[str, Any]:
     return model
 
 
-def _note_nfc(vocabulary: Vocabulary, notes: list[str]) -> None:
-    vocabulary.extra_keys[PREFIX + "normalizer.nfc"] = True
-    notes.append(
-        "The tokenizer normalises text to NFC, which llama.cpp build 9222 does not: "
-        "ids differ on text with decomposed accents."
-    )
+def _note_renumbered(vocabulary: Vocabulary, notes: list[str]) -> None:
+    """The tokenizers library ignores the stated id of a new token, and gives it the next one."""
+    new = [token for token in vocabulary.added if token.text and token.text not in vocabulary.ids]
+    stated = {token.text: token.id for token in new}
+    moved = [text for number, text in enumerate(stated, len(vocabulary.ids)) if stated[text] != number]
+    if moved:
+        notes.append(
+            f"{vocabulary.origin} numbers its added tokens with a gap or out of order. The stated ids are "
+            f"written, but transformers gives others to {quoted(moved)}: if the model was trained through "
+            "transformers, load the tokenizer and save it again."
+        )
+
+
+def _note_normalized(vocabulary: Vocabulary, notes: list[str]) -> None:
+    """Under a Prepend normalizer, such a token gets a space mark of its own in front."""
+    if texts := [token.text for token in vocabulary.added if token.normalized]:
+        notes.append(
+            f"{vocabulary.origin} finds {quoted(texts)} only after a space, which it takes with the token "
+            "(normalized), and llama.cpp finds them anywhere: ids differ next to those tokens."
+        )
 
 
 def _lose_step(step: dict[str, Any], origin: str, override: str | None, hint: str, notes: list[str]) -> None:
@@ -171,8 +187,9 @@ def _as_sentencepiece(
             _read_metaspace(vocabulary, step, notes)
         elif step["type"] == "Prepend" and step.get("prepend") == SPACE_MARK:
             vocabulary.adds_space = True
+            _note_normalized(vocabulary, notes)
         elif step["type"] == "NFC":
-            _note_nfc(vocabulary, notes)
+            note_nfc(vocabulary, notes)
         elif step["type"] == "Split" and step.get("pattern") == {"String": " "}:
             continue  # Gemma's: by then no space is left to split at.
         elif not _marks_spaces(step):

@@ -47,6 +47,8 @@ class AddedToken:
     origin: str
     # Whether it swallows the spaces beside it, or matches only as a whole word.
     minds_neighbours: bool = False
+    # Whether it is looked for in the text after the normalizer, and normalised itself.
+    normalized: bool = False
 
 
 @dataclass
@@ -66,6 +68,14 @@ class Vocabulary:
     adds_space: bool = False
     ids_are_final: bool = True  # False where the settings may rename a placeholder piece
     extra_keys: dict[str, str | bool] = field(default_factory=dict)
+
+
+def note_nfc(vocabulary: Vocabulary, notes: list[str]) -> None:
+    vocabulary.extra_keys[PREFIX + "normalizer.nfc"] = True
+    notes.append(
+        "The tokenizer normalises text to NFC, which llama.cpp build 9222 does not: "
+        "ids differ on text with decomposed accents."
+    )
 
 
 def padding_text(number: int) -> str:

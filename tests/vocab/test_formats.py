@@ -6,7 +6,7 @@ import json
 import pytest
 import sentencepiece
 import tiktoken
-from tokenizers import Tokenizer, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.tokenization_utils_base import generate_merges
@@ -66,7 +66,13 @@ def tiktoken_file():
     [
         ("TiktokenTokenizerWrapper", "cl100k_base.tiktoken", CL100K, "dbrx", {}),
         ("TikTokenTokenizer", "tiktoken.model", KIMI, "kimi-k2", {"<|reserved_token_{}|>": 2}),
-        ("HYTokenizer", "hy.tiktoken", QWEN2, "hunyuan", {"<|bos|>": 2, "<|extra_0|>": 5}),
+        (
+            "HYTokenizer",
+            "hy.tiktoken",
+            QWEN2,
+            "hunyuan",
+            {"<|bos|>": 2, "<|extra_0|>": 5, "<|extra_204|>": 209},
+        ),
         ("ChatGLM4Tokenizer", "tokenizer.model", CL100K, "llama-bpe", {}),
     ],
 )
@@ -89,6 +95,18 @@ def test_tiktoken(tokenizer_class, file, pattern, name, built_in, tmp_path):
     assert converted.ids(text) == encoding.encode(text, allowed_special="all")
     assert (converted["eos_token_id"], converted["add_bos_token"]) == (first + 1, False)
     assert not (tmp_path / "ran").exists()
+
+
+def test_hunyuan_counts_its_tokens_and_normalises(tmp_path):
+    lines = tiktoken_file().splitlines()
+    lines.insert(300, lines[5])
+    misnumbered = "".join(f"{line.split()[0]} {number}\n" for number, line in enumerate(lines))
+    converted = Converted(
+        tmp_path, {"hy.tiktoken": misnumbered, "tokenizer_config.json": {"tokenizer_class": "HYTokenizer"}}
+    )
+    encoding = tiktoken.Encoding("test", pat_str=QWEN2, mergeable_ranks=ranks(), special_tokens={})
+    assert converted.ids(TEXT + "<|endoftext|>") == [*encoding.encode(TEXT), len(ranks())]
+    assert "NFC" in converted.notes
 
 
 def test_tekken_json(tmp_path):
@@ -158,6 +176,15 @@ def test_a_tokenizer_json_in_sentencepieces_style(style, model, tmp_path):
     assert converted["model"] == "llama"
     assert converted.ids(text) == tokenizer.encode(text).ids
     assert ("after special tokens" in converted.notes) == (style == "first")
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_an_added_token_that_takes_its_space_is_noted(normalized, tmp_path):
+    tokenizer = sentencepiece_style("Llama 2")
+    tokenizer.add_tokens([AddedToken("<tool>", normalized=normalized)])
+    converted, text = Converted(tmp_path, {"tokenizer.json": tokenizer}), "a <tool> fox"
+    assert (converted.ids(text) != tokenizer.encode(text).ids) == normalized
+    assert ("<tool>" in converted.notes) == normalized
 
 
 def test_a_leftover_tokenizer_model_does_not_count(tmp_path):

@@ -1,7 +1,9 @@
 """Added and special tokens, stop tokens and chat templates, as fine-tunes leave them."""
 
+import json
+
 import pytest
-from tokenizers import AddedToken, processors
+from tokenizers import AddedToken, Tokenizer, processors
 from transformers import AutoTokenizer
 
 from ggufsmith.source.files import FolderFiles
@@ -64,6 +66,16 @@ def test_tokens_that_only_the_settings_name_get_transformers_ids(case, tmp_path)
     assert converted.ids("x<b> y<a>") == reference.encode("x<b> y<a>")
 
 
+@pytest.mark.parametrize("gap", [0, 5])
+def test_ids_that_the_library_would_renumber_are_noted(gap, tmp_path):
+    content = json.loads(with_specials("<late>").to_str())
+    content["added_tokens"][-1]["id"] += gap
+    converted = Converted(tmp_path, {"tokenizer.json": content})
+    assert converted.ids("<late>") == [SIZE + gap]
+    assert Tokenizer.from_str(json.dumps(content)).token_to_id("<late>") == SIZE
+    assert ("<late>" in converted.notes) == bool(gap)
+
+
 def test_a_placeholder_beyond_the_embedding_is_left_out(tmp_path):
     converted = Converted(tmp_path, {"tokenizer.json": with_specials("<image_soft_token>")}, rows=SIZE)
     assert len(converted.tokens) == SIZE
@@ -107,6 +119,13 @@ def test_the_engine_frames_a_text_as_transformers_does(single, stated, tmp_path)
     settings = {**BACKEND, "bos_token": "<|im_start|>", "eos_token": "<|im_end|>", **stated}
     converted = Converted(tmp_path, {"tokenizer.json": framed(single), "tokenizer_config.json": settings})
     assert converted.framed_ids("a fox") == AutoTokenizer.from_pretrained(converted.folder).encode("a fox")
+
+
+def test_deepseeks_setting_against_its_post_processor_is_noted_with_the_remedy(tmp_path):
+    settings = {"tokenizer_class": "LlamaTokenizerFast", "bos_token": "<|im_start|>", "add_bos_token": True}
+    converted = Converted(tmp_path, {"tokenizer.json": framed(None), "tokenizer_config.json": settings})
+    assert converted["add_bos_token"] is False
+    assert "--set tokenizer.ggml.add_bos_token=true" in converted.notes
 
 
 def test_two_leading_tokens_are_noted(tmp_path):
