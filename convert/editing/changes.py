@@ -12,8 +12,12 @@ from ggufsmith.editing import coercion
 from ggufsmith.errors import UsageError
 from ggufsmith.header import Metadata, MetaValue, type_name
 from ggufsmith.header.values import plain
+from ggufsmith.vocab.build import keep_name_loadable
+from ggufsmith.vocab.splitters import check_override
+from ggufsmith.vocab.vocabulary import BYTE_LEVEL
 
 _TOKENS = "tokenizer.ggml.tokens"
+_PRE = "tokenizer.ggml.pre"
 _TOKEN_ID = re.compile(r"tokenizer\.ggml\.\w+_token_id")
 _STOP_KEYS = tuple(f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot", "eom"))
 _NAMED_TEMPLATE = "tokenizer.chat_template."
@@ -58,10 +62,18 @@ def edited(
             problems.append(f"Cannot set {key}: {error}.")
     if problems:
         raise UsageError(*problems)
+    if result.get("general.name") is not metadata.get("general.name"):
+        keep_name_loadable(result, notes)
+    if _is_byte_level(result) and _PRE in result and result[_PRE] is not metadata.get(_PRE):
+        check_override(str(result[_PRE]), notes)
     _list_named_templates(metadata, result)
     changes = tuple(_changes(metadata, result))
     notes += _cautions(result, changes)
     return result, changes
+
+
+def _is_byte_level(metadata: Metadata) -> bool:
+    return str(metadata.get("tokenizer.ggml.model")) == BYTE_LEVEL
 
 
 def _refuse_fixed(key: str) -> None:
@@ -166,6 +178,8 @@ def _cautions(metadata: Metadata, changes: Iterable[MetadataChange]) -> Iterable
     for change in changes:
         if change.key.startswith(f"{metadata.get('general.architecture')}."):
             yield f"{change.key} is a hyper-parameter: changing it changes what the model computes."
+        elif change.key == _PRE and _is_byte_level(metadata):
+            yield f"{_PRE} decides how text is split: with a wrong one, or none, the model gets wrong ids."
         elif change.key in _STOP_KEYS and change.new is not None and _is_ordinary(metadata, change.new):
             token = _tokens(metadata)[change.new]
             yield f"{change.key} is now {token!r}, an ordinary token: generation stops wherever it comes."
