@@ -148,7 +148,21 @@ def _front_matter(text: str) -> dict[str, Any]:
         raise ValueError(str(error)) from error
     if not isinstance(front, dict | None):
         raise ValueError("it is not a list of keys and values")
+    _check_spelled_out(front)
     return front or {}
+
+
+def _check_spelled_out(front: object) -> None:
+    """With aliases, a short text can stand for gigabytes."""
+    pending, size = [front], 0
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict | list | str):
+            size += len(node)
+        if size > MAX_FRONT_MATTER:
+            raise ValueError(f"its aliases make it longer than {MAX_FRONT_MATTER} characters")
+        if isinstance(node, dict | list):
+            pending.extend(node.values() if isinstance(node, dict) else node)
 
 
 def _texts_in(source: dict[str, Any]) -> dict[str, str]:

@@ -160,8 +160,9 @@ def test_an_override_that_cannot_be_set_is_reported(tmp_path):
         "---\n? [a]\n: b\n---\n",
         "---\nlicense: *nowhere\n---\n",
         b"---\nname: caf\xe9\n---\n",
+        f"---\na: &a {'x' * 5000}\nname: [{'*a,' * 300}]\n---\n",
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_broken_front_matter_costs_a_warning(card, tmp_path):
     converted = Converted(tmp_path, {"tokenizer.json": bpe(), "README.md": card})
