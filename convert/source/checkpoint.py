@@ -22,7 +22,7 @@ from ggufsmith.source.weights import WEIGHT_SUFFIXES, find_weights, refuse_lone_
 from ggufsmith.source.wrappers import strip_wrappers
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 
 
 @dataclass(frozen=True)

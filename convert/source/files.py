@@ -39,7 +39,7 @@ class Files(ABC):
         return None if data is None else decode_json(data, self.describe(name))
 
     def json_object(self, name: str) -> dict[str, Any] | None:
-        """As `json`, for a file that must hold an object of bounded depth."""
+        """For a config or an index: an object of bounded depth, whose text hardly matters."""
         data = self.bytes(name)
         return None if data is None else decode_json_object(data, self.describe(name))
 
@@ -150,7 +150,7 @@ def decode_json(data: Bytes, where: str) -> Any:
 
 
 def decode_json_object(data: Bytes, where: str) -> dict[str, Any]:
-    value = decode_json(data, where)
+    value = decode_json(_from_code_page(data), where)
     if not isinstance(value, dict):
         raise SourceError(f"{where} must hold a JSON object, not {json.dumps(value)[:40]}")
     level: list[Any] = [value]
@@ -160,6 +160,16 @@ def decode_json_object(data: Bytes, where: str) -> dict[str, Any]:
         if not level:
             return value
     raise _too_deep(where)
+
+
+def _from_code_page(data: Bytes) -> Bytes:
+    """Windows' tools save in a code page. Guessing it is harmless in a config, unlike in a tokenizer."""
+    if json.detect_encoding(data) == "utf-8":
+        try:
+            data.decode()
+        except UnicodeDecodeError:
+            return data.decode("cp1252", "replace").encode()
+    return data
 
 
 def _too_deep(where: str) -> SourceError:

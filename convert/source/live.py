@@ -57,6 +57,12 @@ def live_tensors(state: Mapping[Any, Any]) -> dict[str, Stored]:
             continue
         if not isinstance(name, str) or not hasattr(value, "dtype"):
             raise UsageError(f"the state dict's entry {name!r} is a {type(value).__name__}, not a tensor")
+        if name.endswith(".qweight"):
+            # Their kernels shift the zeros or reorder the codes on loading, and keep the shapes and the config.
+            raise UnsupportedError(
+                f"tensor {name} belongs to a GPTQ or AWQ layer in memory, whose arrangement cannot be told; "
+                "convert the checkpoint's folder, with lora= for an adapter"
+            )
         dtype = TORCH_NAMES.get(str(value.dtype).removeprefix("torch."))
         if dtype is None:
             raise UnsupportedError(f"tensor {name} has the element type {value.dtype}, which cannot be read")

@@ -147,7 +147,11 @@ DAMAGED = {
     "config is a dead link": (dangling, "config.json", "link"),
     "config has a trailing comma": (written("config.json", b'{"a": 1,}'), "config.json", "line 1"),
     "config is a list": (written("config.json", b"[]"), "config.json", "JSON object"),
-    "config is not Unicode": (written("config.json", '{"é": 1}'.encode("cp1252")), "config.json", "UTF-8"),
+    "tokenizer is not Unicode": (
+        written("tokenizer_config.json", '{"eos_token": "é"}'.encode("cp1252")),
+        "tokenizer_config.json",
+        "UTF-8",
+    ),
     "config nests deeply": (
         written("config.json", b'{"a":' * 99 + b"1" + b"}" * 99),
         "config.json",

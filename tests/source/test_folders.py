@@ -44,6 +44,11 @@ def resaved(encoding, newline="\n"):
     return change
 
 
+def in_a_code_page(folder):
+    config = json.loads((folder / "config.json").read_bytes()) | {"_name_or_path": r"C:\Users\José\model"}
+    (folder / "config.json").write_text(json.dumps(config, ensure_ascii=False), "cp1252")
+
+
 def renamed(rename):
     return lambda folder: set_weights(
         folder, {rename(key): value for key, value in weights_of(folder).items()}
@@ -148,6 +153,7 @@ ORDINARY = {
     "utf-16 from PowerShell": resaved("utf-16", "\r\n"),
     "utf-16 without a mark": resaved("utf-16-be"),
     "utf-32": resaved("utf-32"),
+    "a config in Windows' code page": in_a_code_page,
     "spaces and accents": moved_to("mes modèles [été]"),
     "trailing slash": lambda folder: f"{folder}{os.sep}",
     "relative path": lambda folder: os.path.relpath(folder),

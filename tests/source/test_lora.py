@@ -11,7 +11,15 @@ import ggufsmith
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError
 from ggufsmith.header import read_header
 from support import tiny
-from support.folders import assert_refused, change_json, change_weights, set_weights, values_of, weights_of
+from support.folders import (
+    assert_refused,
+    change_json,
+    change_weights,
+    copied,
+    set_weights,
+    values_of,
+    weights_of,
+)
 from support.quantizers import bitsandbytes_4bit, quantized_copies
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -131,6 +139,14 @@ def test_new_tokens_come_with_the_adapter(tying, tmp_path):
     ours = tensors_in(base, tmp_path / "ours.gguf", lora=tmp_path)
     assert_same(ours, tensors_in(adapted.merge_and_unload(), tmp_path / "merged.gguf", tokenizer=tokenizer))
     assert read_header(tmp_path / "ours.gguf").metadata["tokenizer.ggml.tokens"][-1] == "<new39>"
+
+
+def test_an_adapter_does_not_hide_that_the_base_lacks_its_head(tmp_path):
+    base = copied(tiny.checkpoint("llama", **UNTIED), tmp_path)
+    adapted = trained(tiny.load(base), target_modules=["embed_tokens"])
+    adapted.save_pretrained(tmp_path / "adapter")
+    change_weights(base, {"lm_head.weight": None})
+    assert_refused(base, tmp_path, SourceError, "lm_head", lora=tmp_path / "adapter")
 
 
 def test_on_a_quantized_base(tmp_path):

@@ -1,6 +1,7 @@
 """Quantized checkpoints give the file that their decoded weights give."""
 
 import pickle
+from functools import cache
 
 import gguf
 import numpy as np
@@ -21,6 +22,7 @@ from support.folders import (
     change_weights,
     copied,
     gguf_bytes,
+    set_weights,
     shard,
     values_of,
     weights_of,
@@ -93,8 +95,15 @@ FORMS = {
 TOLERANCES = {"int8": 3e-7, "fp4": 3e-7, "compressed nvfp4": 2**-8}
 
 
+@cache
+def shared_copies(form, family):
+    original = tiny.checkpoint(family, num_hidden_layers=1)
+    return quantized_copies(original, original.parent / form, *FORMS[form])
+
+
 def copies(form, tmp_path, family="llama"):
-    return quantized_copies(tiny.checkpoint(family, num_hidden_layers=1), tmp_path, *FORMS[form])
+    stored, decoded = shared_copies(form, family)
+    return copied(stored, tmp_path / "stored"), decoded
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -158,8 +167,26 @@ def test_integers_that_fit_the_block_are_kept(form, rounding, tmp_path):
         np.testing.assert_allclose(kept, gguf_values(tmp_path / "exact.gguf", name)[1], rounding)
 
 
+@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, 0), (torch.bfloat16, 2**-7)], ids=str)
+def test_float_weights_on_the_grid_keep_their_integers(dtype, rounding, tmp_path):
+    folder = copied(copies("gptq symmetric", tmp_path)[1], tmp_path)
+    set_weights(folder, {name: weight.to(dtype) for name, weight in weights_of(folder).items()})
+    assert "integers already" in str(ggufsmith.convert(folder, tmp_path / "kept.gguf", "q4_0").notes)
+    ggufsmith.convert(folder, tmp_path / "exact.gguf", "f32")
+    for name in ("blk.0.attn_q.weight", "blk.0.ffn_up.weight"):
+        kind, kept = gguf_values(tmp_path / "kept.gguf", name)
+        assert kind == "Q4_0"
+        np.testing.assert_allclose(kept, gguf_values(tmp_path / "exact.gguf", name)[1], rounding)
+
+
+def test_a_gptq_model_in_memory_is_refused(tmp_path):
+    stored, _ = copies("gptq", tmp_path)
+    assert_refused(weights_of(stored), tmp_path, UnsupportedError, "folder", config=stored, tokenizer=stored)
+
+
 def test_a_config_that_wrongly_claims_symmetry_does_no_harm(tmp_path):
-    stored, decoded = quantized_copies(tiny.checkpoint("llama"), tmp_path, gptq(), GPTQ | {"sym": True})
+    stored, decoded = copies("gptq", tmp_path)
+    change_json(stored / "config.json", quantization_config=GPTQ | {"sym": True})
     tensor = open_checkpoint(stored, notes=[]).tensors[f"{QUERY}.weight"]
     expected = gguf.quantize(weights_of(decoded)[f"{QUERY}.weight"].numpy(), gguf.GGMLQuantizationType.Q4_0)
     assert np.array_equal(tensor.read_blocks(0, tensor.shape[0], Scratch()), expected)

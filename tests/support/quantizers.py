@@ -103,7 +103,9 @@ def bitsandbytes_4bit(kind, **options):
 
         codes, state = functional.quantize_4bit(weight, quant_type=kind, **options)
         tensors = {f"weight.{key}": value for key, value in state.as_dict(packed=True).items()}
-        return {"weight": codes, **tensors}, functional.dequantize_4bit(codes, state)
+        # Decoded as one row: the library's AVX-512 kernel misplaces the scales of blocks that span two.
+        state.shape = torch.Size((1, weight.numel()))
+        return {"weight": codes, **tensors}, functional.dequantize_4bit(codes, state).reshape(weight.shape)
 
     return quantize
 

@@ -36,8 +36,9 @@ def _merge(tensors: dict[str, Stored], config: dict[str, Any], adapter: Adapter,
     head = base.names.get(Place(HEAD))
     touches_vocabulary = any(_is_vocabulary(name) for name in (*changes.updates, *changes.replacements))
     if embedding and touches_vocabulary:
-        may_be_tied = settings.get("tie_word_embeddings", True)
-        if head is None or (may_be_tied and same_values(tensors[embedding], tensors[head])):
+        stated = [each["tie_word_embeddings"] for each in (config, settings) if "tie_word_embeddings" in each]
+        may_be_tied = not stated or any(stated)
+        if may_be_tied and (head is None or same_values(tensors[embedding], tensors[head])):
             tied = _merge_tied(base, embedding, head or HEAD, changes, adapter, notes)
             config["tie_word_embeddings"] = settings["tie_word_embeddings"] = tied
     for name, tensor in changes.replacements.items():
