@@ -23,9 +23,10 @@ def open_for_reading(path: str | os.PathLike[str]) -> int:
     return os.open(path, os.O_RDONLY | _BINARY)
 
 
-def open_for_writing(path: str | os.PathLike[str]) -> int:
+def open_for_writing(path: str | os.PathLike[str], *, create: bool = True) -> int:
     """Opens or creates a file, keeping what it holds. A link in its place is not followed."""
-    return os.open(path, os.O_RDWR | os.O_CREAT | _BINARY | getattr(os, "O_NOFOLLOW", 0), 0o666)
+    flags = os.O_RDWR | (os.O_CREAT if create else 0) | _BINARY | getattr(os, "O_NOFOLLOW", 0)
+    return os.open(path, flags, 0o666)
 
 
 def read_at(descriptor: int, buffer: Any, offset: int) -> int:
@@ -130,6 +131,8 @@ def try_lock(descriptor: int) -> bool:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
+    except OSError as error:
+        raise OSError(error.errno, f"its file system cannot lock files ({error.strerror})") from error
     return True
 
 

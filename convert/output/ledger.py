@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ggufsmith import system
 from ggufsmith.output import atomic, partial
 from ggufsmith.output.units import Position, Unit, output_bytes
 from ggufsmith.output.work import Work
@@ -100,9 +99,7 @@ class Ledger:
     def descriptor(self, target: int) -> int:
         with self._changed:
             if target not in self._descriptors:
-                self._descriptors[target] = system.open_for_writing(
-                    partial.partial_path(self._work.targets[target])
-                )
+                self._descriptors[target] = partial.reopen(self._work.targets[target], self._work.key)
             return self._descriptors[target]
 
     def _due(self) -> bool:

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from ggufsmith import system
 from ggufsmith.errors import OutputError
-from ggufsmith.output import atomic
 from ggufsmith.output.units import Position
 from ggufsmith.output.work import Target
 
 START: Position = (-1, 0)
+_FINISHED: Position = (1 << 62, 0)
 
 _MAGIC = b"GGSMPART"
 _VERSION = 1
@@ -26,21 +26,33 @@ _RECORD_SIZE = _RECORD.size + 4
 
 
 def partial_path(target: Target) -> Path:
-    return _beside(target.path, ".partial")
+    return beside(target.path, ".partial")
 
 
 def recorded_position(target: Target, key: bytes) -> Position | None:
     """How far this very run has come in the file. None if it is another run's, or is not there."""
     try:
-        with partial_path(target).open("rb") as file:
-            file.seek(target.size)
-            data = file.read(_RECORD_SIZE + 1)
+        descriptor = system.open_for_reading(partial_path(target))
     except FileNotFoundError:
         return None
-    if len(data) != _RECORD_SIZE:
-        return None
-    position = _RECORD.unpack_from(data)[-2:]
-    return (position[0], position[1]) if data == _record(key, position) else None
+    with _closing(descriptor):
+        return _position_in(descriptor, target, key)
+
+
+def reopen(target: Target, key: bytes, least: Position = START) -> int:
+    """A descriptor for writing, if the file is still this run's and has come at least so far."""
+    try:
+        descriptor = system.open_for_writing(partial_path(target), create=False)
+    except FileNotFoundError:
+        raise _changed(target) from None
+    try:
+        position = _position_in(descriptor, target, key)
+        if position is None or position < least:
+            raise _changed(target)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 def discard(target: Target) -> None:
@@ -51,7 +63,7 @@ def discard(target: Target) -> None:
 def create(target: Target, key: bytes) -> None:
     """Starts a new, empty file. A stray writer that still holds the old one open cannot reach it."""
     discard(target)
-    with opened(partial_path(target)) as descriptor:
+    with _closing(system.open_for_writing(partial_path(target))) as descriptor:
         system.reserve(descriptor, target.size + _RECORD_SIZE)
         system.write_at(descriptor, _record(key, START), target.size)
 
@@ -60,30 +72,28 @@ def record(descriptor: int, target: Target, key: bytes, position: Position) -> N
     """Notes that all work up to `position` is done, after making sure that it is on the disk."""
     system.sync(descriptor)
     if os.fstat(descriptor).st_size != target.size + _RECORD_SIZE:
-        raise OutputError(f"Something else changed {partial_path(target)}. Run the command again.")
+        raise _changed(target)
     # The next sync carries this to the disk. Until then the earlier record stands, which is still true.
     system.write_at(descriptor, _record(key, position), target.size)
 
 
-def publish(targets: Sequence[Target]) -> None:
-    """Completes the files of one model and renames them into place."""
-    for target in targets:
-        with opened(partial_path(target)) as descriptor:
-            system.write_at(descriptor, target.header, 0)
-            system.sync(descriptor)
-    with _earlier_splits_aside(targets):
-        # The first split is what gets loaded, so it comes last.
-        for target in reversed(targets):
-            with opened(partial_path(target)) as descriptor:
-                os.ftruncate(descriptor, target.size)
-            atomic.publish(partial_path(target), target.path)
+def record_as_finished(target: Target, key: bytes) -> None:
+    with _closing(system.open_for_writing(partial_path(target), create=False)) as descriptor:
+        system.write_at(descriptor, _record(key, _FINISHED), target.size)
+
+
+def add_header(target: Target, key: bytes, end: Position) -> None:
+    """Refuses a file that lacks any of its work, as a header would make a model of its zeros."""
+    with _closing(reopen(target, key, end)) as descriptor:
+        system.write_at(descriptor, target.header, 0)
+        system.sync(descriptor)
 
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Keeps other runs off this output. The system frees the lock if we die."""
-    lock = _beside(path, ".lock")
-    with opened(lock) as descriptor:
+    lock = beside(path, ".lock")
+    with _closing(system.open_for_writing(lock)) as descriptor:
         # The last holder unlinks the file, so the one that we locked may have lost its name.
         if not (
             system.try_lock(descriptor)
@@ -99,33 +109,23 @@ def locked(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[int]:
-    descriptor = system.open_for_writing(path)
+def _closing(descriptor: int) -> Iterator[int]:
     try:
         yield descriptor
     finally:
         os.close(descriptor)
 
 
-@contextlib.contextmanager
-def _earlier_splits_aside(targets: Sequence[Target]) -> Iterator[None]:
-    """Old and new splits must never stand together: they would load, and be wrong."""
-    paths = [target.path for target in targets] if len(targets) > 1 else []
-    earlier = [path for path in paths if os.path.lexists(path)]
-    moved = []
-    try:
-        for path in earlier:
-            os.replace(path, _beside(path, ".earlier"))
-            moved.append(path)
-        yield
-    except BaseException:
-        for path in set(paths) - set(earlier):
-            path.unlink(missing_ok=True)
-        for path in reversed(moved):
-            os.replace(_beside(path, ".earlier"), path)
-        raise
-    for path in paths:
-        _beside(path, ".earlier").unlink(missing_ok=True)
+def _position_in(descriptor: int, target: Target, key: bytes) -> Position | None:
+    data = bytearray(_RECORD_SIZE + 1)
+    if system.read_at(descriptor, data, target.size) != _RECORD_SIZE:
+        return None
+    position = _RECORD.unpack_from(data)[-2:]
+    return (position[0], position[1]) if data[:-1] == _record(key, position) else None
+
+
+def _changed(target: Target) -> OutputError:
+    return OutputError(f"Something else changed or deleted {partial_path(target)}. Run the command again.")
 
 
 def _record(key: bytes, position: Sequence[int]) -> bytes:
@@ -133,5 +133,5 @@ def _record(key: bytes, position: Sequence[int]) -> bytes:
     return body + zlib.crc32(body).to_bytes(4, "little")
 
 
-def _beside(path: Path, suffix: str) -> Path:
+def beside(path: Path, suffix: str) -> Path:
     return path.with_name(path.name + suffix)

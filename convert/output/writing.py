@@ -1,13 +1,12 @@
 """Carries out planned work safely: checks, locks, resumes or starts afresh, and publishes."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ggufsmith import system
-from ggufsmith.errors import SourceError
-from ggufsmith.output import atomic, partial
+from ggufsmith.errors import WeightError
+from ggufsmith.output import atomic, partial, publishing
 from ggufsmith.output.units import output_bytes
 from ggufsmith.output.work import Target, Work
 from ggufsmith.progress import Progress, ProgressCallback
@@ -59,9 +58,7 @@ def write(work: Work, fill: Filler, progress: ProgressCallback | None, notes: li
         report(resumed)
         fill(work, lambda added: report(min(resumed + added, total)))
         report(total)
-        for first, splits in itertools.groupby(work.targets.values(), lambda target: target.first):
-            with atomic.writing_to(first):
-                partial.publish(list(splits))
+        publishing.publish(work)
     except BaseException as error:
         _keep_or_discard(work, error)
         raise
@@ -87,6 +84,7 @@ def _position(target: Target, work: Work) -> tuple[int, int]:
 
 
 def _prepare(work: Work, notes: list[str]) -> None:
+    publishing.recover(work)
     stale = None
     for target in work.targets.values():
         with atomic.writing_to(target.path):
@@ -102,8 +100,9 @@ def _prepare(work: Work, notes: list[str]) -> None:
 
 def _keep_or_discard(work: Work, error: BaseException) -> None:
     """Partial files stay only when the same command could finish them."""
-    done = recorded_bytes(work) if work.resumable and not isinstance(error, SourceError) else 0
+    done = recorded_bytes(work) if work.resumable and not isinstance(error, WeightError) else 0
     if not done:
+        publishing.forget(work)
         for target in work.targets.values():
             partial.discard(target)
         return

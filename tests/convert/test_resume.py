@@ -13,8 +13,9 @@ import pytest
 
 import ggufsmith
 from ggufsmith import planner, system
-from ggufsmith.output import partial
+from ggufsmith.output import atomic, partial
 from ggufsmith.output.work import Target
+from ggufsmith.source.local import LocalFile
 from support import dying, tiny
 
 
@@ -73,6 +74,67 @@ def test_kills_at_seeded_points_resume_to_the_same_bytes(flags, options, source,
         assert written - result.resumed_bytes <= dying.MAX_UNRECORDED_BYTES
         resumed.append(result.resumed_bytes)
     assert sum(map(bool, resumed)) >= 5
+
+
+@pytest.mark.parametrize("rename", [1, 4, 7, 11])
+def test_a_kill_among_the_last_renames_costs_no_work(rename, tmp_path):
+    source, options = tiny.checkpoint("llama"), {"outtype": "f16,q8_0", "split_max_tensors": 8}
+    clean = ggufsmith.convert(source, tmp_path / "clean" / "model.gguf", **options)
+    assert len(clean.files) == 6
+    path = tmp_path / "out" / "model.gguf"
+    ggufsmith.convert(source, path, **options, model_name="Earlier")
+    flags = ("--outtype", "f16,q8_0", "--split-max-tensors", 8)
+    assert die(source, path, f"replace:{rename}", *flags).returncode == -signal.SIGKILL
+    result = ggufsmith.convert(source, path, **options)
+    assert contents(path.parent) == contents(tmp_path / "clean")
+    assert result.resumed_bytes == sum(tensor.size for tensor in result.tensors)
+
+
+def test_an_earlier_file_is_not_taken_for_the_killed_runs(tmp_path):
+    source, path = shutil.copytree(tiny.checkpoint("llama"), tmp_path / "source"), tmp_path / "model.gguf"
+    earlier = ggufsmith.convert(source, path, "f32").path.read_bytes()
+    weights = (source / "model.safetensors").read_bytes()
+    (source / "model.safetensors").write_bytes(weights[:-64] + bytes(64))
+    assert die(source, path, "replace:0", "--outtype", "f32").returncode == -signal.SIGKILL
+    (tmp_path / "model.gguf.partial").unlink()
+    assert ggufsmith.convert(source, path, "f32").resumed_bytes == 0
+    assert path.read_bytes() != earlier
+
+
+@pytest.mark.parametrize("options", [{}, {"split_max_tensors": 8}])
+def test_a_refused_rename_keeps_the_work(options, tmp_path, monkeypatch):
+    arguments, publish = (tiny.checkpoint("llama"), tmp_path / "out" / "model.gguf", "q8_0"), atomic.publish
+    first = ggufsmith.plan(*arguments, **options).path
+
+    def refuse_the_last(temporary, path):
+        # As Windows does while llama.cpp has the earlier file open.
+        if path == first:
+            raise PermissionError(errno.EACCES, "The file is in use")
+        publish(temporary, path)
+
+    with monkeypatch.context() as patch, pytest.raises(ggufsmith.OutputError, match="in use") as raised:
+        patch.setattr(atomic, "publish", refuse_the_last)
+        ggufsmith.convert(*arguments, **options)
+    assert "finished work is kept" in raised.value.__notes__[0]
+    assert {path.suffix for path in first.parent.iterdir()} == {".partial"}
+    result = ggufsmith.convert(*arguments, **options)
+    assert result.resumed_bytes == sum(tensor.size for tensor in result.tensors)
+    ggufsmith.convert(arguments[0], tmp_path / "clean" / "model.gguf", "q8_0", **options)
+    assert contents(first.parent) == contents(tmp_path / "clean")
+
+
+def test_a_source_that_fails_for_a_while_keeps_the_work(source, tmp_path, monkeypatch):
+    left, read_into = iter(range(60)), LocalFile.read_into
+
+    def read(*arguments):
+        if next(left, None) is None:
+            raise ggufsmith.SourceError("Stale file handle")
+        read_into(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(ggufsmith.SourceError, match="Stale"):
+        patch.setattr(LocalFile, "read_into", read)
+        ggufsmith.convert(source, tmp_path / "model.gguf", "q8_0")
+    assert ggufsmith.convert(source, tmp_path / "model.gguf", "q8_0").resumed_bytes
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])

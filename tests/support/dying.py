@@ -1,4 +1,7 @@
-"""`python dying.py N SIGNAL ARGUMENTS...` converts, and signals itself at its Nth call to the disk."""
+"""`python dying.py N SIGNAL ARGUMENTS...` converts, and signals itself at its Nth call to the disk.
+
+With `replace:N` in place of N, only renames are counted.
+"""
 
 import itertools
 import os
@@ -24,8 +27,10 @@ def counted(call, calls, fatal, signal):
 if __name__ == "__main__":
     ledger.RECORD_EVERY_BYTES, ledger.MAX_UNRECORDED_BYTES = RECORD_EVERY_BYTES, MAX_UNRECORDED_BYTES
     calls = itertools.count()
+    only, _, fatal = sys.argv[1].rpartition(":")
     for module, name in ((system, "write_at"), (system, "sync"), (system, "reserve"), (os, "replace")):
-        setattr(module, name, counted(getattr(module, name), calls, int(sys.argv[1]), int(sys.argv[2])))
+        if only in ("", name):
+            setattr(module, name, counted(getattr(module, name), calls, int(fatal), int(sys.argv[2])))
     status = convert_hf_to_gguf(sys.argv[3:])
     sys.stdout.write(f"{next(calls)}\n")
     sys.exit(status)
