@@ -18,10 +18,12 @@ def run(
     threads: int | None = None,
     *,
     tick: Callable[[], object] | None = None,
+    cancel: Callable[[], object] = lambda: None,
 ) -> None:
     """Calls `work` on every item, drawing them lazily and in order. The first error stops all threads.
 
-    `tick` runs on the calling thread, about ten times a second and once at the end.
+    `tick` runs on the calling thread, about ten times a second and once at the end. `cancel` is called after
+    an error or an interrupt, to wake the pieces that are waiting for something.
     """
     pending = iter(items)
     drawing = threading.Lock()
@@ -40,6 +42,7 @@ def run(
                 work(item, scratch)
         except BaseException as error:
             failures.append(error)
+            cancel()
         finally:
             finished.set()
 
@@ -56,6 +59,7 @@ def run(
                     tick()
     except BaseException as error:
         failures.insert(0, error)
+        cancel()
         for finished in running:
             finished.wait()
     if failures:

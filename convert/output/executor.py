@@ -64,8 +64,8 @@ class _Executor:
         units = remaining_units(self.work, self.done, self.limits)
         spans = itertools.chain.from_iterable(map(self._spans, units))
         tick = (lambda: report(self.ledger.written)) if report else None
-        with self.ledger.recording(), prefetching(spans, self.limits.prefetch_bytes):
-            parallel.run(self._steps(), self._step, self.limits.threads, tick=tick)
+        with self.ledger.recording(), prefetching(spans, self.limits.prefetch_bytes) as cancel:
+            parallel.run(self._steps(), self._step, self.limits.threads, tick=tick, cancel=cancel)
 
     def _steps(self) -> Iterator[tuple[_Panel, reading.Box]]:
         job, element_bytes = None, 0
@@ -110,6 +110,8 @@ class _Executor:
                     lambda leaf, a, b: stored[leaf.name].read_blocks(a, b, scratch),
                 )
                 planes[0][:] = blocks.reshape(planes[0].shape)
+                if _holds_nan(planes[0], encoding.type):
+                    raise WeightError(_not_finite(unit, box))
             else:
                 if values is None:
                     values = reading.read(job.view, stored, box, scratch).reshape(-1, stop - start)
@@ -186,13 +188,28 @@ def _destinations(unit: Unit, packed: list[list[Any]]) -> Iterator[tuple[int, An
                 yield place.target, buffer, start + line * pitch + indent, pitch
 
 
+def _holds_nan(copied: NDArray[np.uint8], type: str) -> bool:
+    """Copied floats may be infinite, as a mask is."""
+    return type in formats.FLOAT_TYPES and bool(np.isnan(codec.unpack(copied, type)).any())
+
+
+def _named(unit: Unit, box: reading.Box) -> str:
+    sources = ", ".join(reading.sources_of(unit.job.view, box))
+    return unit.job.name if sources in ("", unit.job.name) else f"{sources} (for {unit.job.name})"
+
+
+def _not_finite(unit: Unit, box: reading.Box) -> str:
+    return (
+        f"{_named(unit, box)} holds a NaN or an infinity. Download the source again, or use an earlier save."
+    )
+
+
 def _bad_weight(
     unit: Unit, box: reading.Box, encoding: Encoding, values: NDArray[Any], error: Exception
 ) -> str:
-    sources = ", ".join(reading.sources_of(unit.job.view, box))
-    tensor = unit.job.name if sources in ("", unit.job.name) else f"{sources} (for {unit.job.name})"
     if isinstance(error, NonFiniteError):
-        return f"{tensor} holds a NaN or an infinity. Download the source again, or use an earlier save."
+        return _not_finite(unit, box)
+    tensor = _named(unit, box)
     largest = float(np.abs(codec.to_f32(values)).max())
     return (
         f"{tensor} holds {largest:.3g}, which overflows f16 when stored as {encoding.type}. Use bf16 or f32."

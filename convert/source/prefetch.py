@@ -9,7 +9,7 @@ import bisect
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +17,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from ggufsmith.errors import NetworkError
 from ggufsmith.source.stored import Span
 
 _CONNECTIONS = 8
@@ -29,6 +30,7 @@ _SPANS_IN_BATCH = 4096
 _LARGEST_GAP = 256 << 10
 _USEFUL_BYTES_PER_GAP_BYTE = 50
 _FREE_GAP_BYTES = 4096
+_POLL_SECONDS = 0.1
 
 _active: list["_Prefetcher"] = []
 _START = attrgetter("start")
@@ -53,12 +55,15 @@ class DistantFile(ABC):
 
 
 @contextmanager
-def prefetching(spans: Iterable[Span], budget_bytes: int) -> Iterator[None]:
-    """`spans` lists the reads to come, in order. It is left alone until a remote file is read."""
+def prefetching(spans: Iterable[Span], budget_bytes: int) -> Iterator[Callable[[], None]]:
+    """`spans` lists the reads to come, in order. It is left alone until a remote file is read.
+
+    Gives a function that makes waiting reads fail at once, where retries could hold them for minutes.
+    """
     prefetcher = _Prefetcher(spans, budget_bytes)
     _active.append(prefetcher)
     try:
-        yield
+        yield prefetcher.cancel
     finally:
         _active.remove(prefetcher)
         prefetcher.close()
@@ -86,8 +91,10 @@ class _Range:
         finally:
             self.done.set()
 
-    def wait(self) -> memoryview:
-        self.done.wait()
+    def wait(self, cancelled: threading.Event) -> memoryview:
+        while not self.done.wait(_POLL_SECONDS):
+            if cancelled.is_set():
+                raise NetworkError(f"reading {self.file} was cancelled")
         if isinstance(self.outcome, BaseException):
             raise self.outcome
         assert self.outcome is not None
@@ -161,14 +168,19 @@ class _Prefetcher:
         while position < stop:
             held = self._range_at(file, position, stop)
             end = min(stop, held.stop)
-            part = np.frombuffer(held.wait()[position - held.start : end - held.start], np.uint8)
+            part = np.frombuffer(
+                held.wait(self._cancelled)[position - held.start : end - held.start], np.uint8
+            )
             np.frombuffer(buffer, np.uint8)[position - offset : end - offset] = part
             position = end
 
-    def close(self) -> None:
+    def cancel(self) -> None:
         with self._changed:
             self._cancelled.set()
             self._changed.notify_all()
+
+    def close(self) -> None:
+        self.cancel()
         if self._planner is not None:
             self._planner.join()
         # Queued ranges fail at once now, which wakes whoever still waits for one.

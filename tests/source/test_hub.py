@@ -261,6 +261,34 @@ def test_a_lasting_fault_after_planning_leaves_the_earlier_output(
     assert output.read_bytes().endswith(tensors(folder).content)
 
 
+def test_an_interrupt_does_not_wait_for_the_retries(hub, folder, tmp_path):
+    def limit_then_interrupt(progress):
+        if hub.habit is None:
+            hub.habit, hub.requests = (429, {"Retry-After": "600"}), []
+        elif hub.requests:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        ggufsmith.convert(
+            MODEL, tmp_path / "out" / "model.gguf", "q8_0", remote=True, progress=limit_then_interrupt
+        )
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_lost_connection_resumes_without_fetching_again(hub, tmp_path):
+    folder, output = tiny.checkpoint("dbrx", wide=True, dtype="bf16"), tmp_path / "model.gguf"
+    hub.publish(MODEL, folder)
+    hub.faults.extend([None] * 12)
+    hub.habit = "hang up"
+    with pytest.raises(NetworkError) as raised:
+        ggufsmith.convert(MODEL, output, "q8_0", remote=True, max_memory="26MB")
+    assert "finished work is kept" in raised.value.__notes__[0]
+    hub.habit, hub.weight_bytes = None, 0
+    result = ggufsmith.convert(MODEL, output, "q8_0", remote=True)
+    assert hub.weight_bytes < size_of(folder) - result.resumed_bytes
+    assert output.read_bytes().endswith(tensors(folder).content)
+
+
 def test_another_process_reads_only_its_own_rows(hub, folder):
     sent = pickle.dumps(open_checkpoint(MODEL, remote=True, notes=[]).tensors)
     assert TOKEN.encode() not in sent
