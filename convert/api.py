@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from ggufsmith import planner
-from ggufsmith.conversion import convert_model, plan_model
+from ggufsmith.conversion import check_settings, convert_model, plan_model
 from ggufsmith.model import Model, load_model
 from ggufsmith.options import Request
 from ggufsmith.plans import Plan, Result
@@ -53,6 +53,7 @@ def plan(request: Request) -> Plan:
 def _load(request: Request) -> Model:
     # A mistyped type must not wait for a download.
     planner.outtypes_of(request.outtype)
+    check_settings(request)
     return load_model(
         request.source,
         config=request.config,

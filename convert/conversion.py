@@ -1,15 +1,16 @@
 """The steps of a conversion, in order: choose, plan, check, calibrate, write, verify."""
 
 import contextlib
+import os
 import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ggufsmith import planner
+from ggufsmith import extras, planner
 from ggufsmith.choosing import recipe_text
-from ggufsmith.errors import OutputError
+from ggufsmith.errors import OutputError, SourceError, UsageError, reported_as
 from ggufsmith.imatrix import Importance, load_importance
 from ggufsmith.model import Model
 from ggufsmith.notes import Notes
@@ -19,7 +20,23 @@ from ggufsmith.output.units import Limits, limits_for
 from ggufsmith.output.work import Work
 from ggufsmith.planner import Output
 from ggufsmith.plans import Plan, PlannedFile, Result
+from ggufsmith.quant import codec
+from ggufsmith.quant.errors import QuantError
 from ggufsmith.targeting import calibration_settings, fitted_to_target, require_within_target
+
+
+def check_settings(options: Options) -> None:
+    """Raises what is wrong whatever the model, so that it need not wait for a download."""
+    with reported_as(UsageError, QuantError):
+        codec.simd_path()
+    limits_for(options.threads, options.size_of("max_memory"), 0)
+    if options.ray is not None:
+        extras.require_installed("ray", "--ray")
+    named = {"--recipe": options.recipe, "--imatrix": options.imatrix}
+    if missing := {
+        flag: path for flag, path in named.items() if path is not None and not os.path.exists(path)
+    }:
+        raise SourceError(*(f"{flag}: there is no file {path}." for flag, path in missing.items()))
 
 
 def plan_model(

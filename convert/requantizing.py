@@ -9,7 +9,7 @@ from typing import Any
 
 from ggufsmith import planner
 from ggufsmith.archs.view import Source
-from ggufsmith.conversion import convert_model, plan_model
+from ggufsmith.conversion import check_settings, convert_model, plan_model
 from ggufsmith.editing.changes import edited
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.imatrix import Importance, load_importance
@@ -57,6 +57,7 @@ def quantize_file(
     split_max_size: int | str = 0,
     threads: int | None = None,
     max_memory: int | str | None = None,
+    ray: str | None = None,
     progress: ProgressCallback | None = None,
     on_note: Callable[[str], None] | None = None,
 ) -> Result:
@@ -75,6 +76,7 @@ def quantize_file(
         split_max_size=split_max_size,
         threads=threads,
         max_memory=max_memory,
+        ray=ray,
         progress=progress,
         on_note=on_note,
     )
@@ -109,6 +111,7 @@ class Requantization:
         own: GgufOptions,
     ) -> "Requantization":
         started = time.monotonic()
+        check_settings(options)
         file = open_gguf(source)
         model = model_of(file)
         copying = isinstance(outtype, str) and outtype.lower() == "copy"

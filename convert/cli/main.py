@@ -11,6 +11,7 @@ from types import FrameType
 
 from ggufsmith.cli import console
 from ggufsmith.errors import GgufsmithError, UsageError
+from ggufsmith.quant.errors import QuantError
 
 COMMANDS = {
     "convert": "turn a Hugging Face checkpoint into a GGUF file",
@@ -57,7 +58,7 @@ def _run(name: str, program: str, arguments: Sequence[str] | None) -> int:
     usual = signal.signal(signal.SIGTERM, _interrupt) if on_main_thread else None
     try:
         return int(command.run(parsed))
-    except GgufsmithError as error:
+    except (GgufsmithError, QuantError) as error:
         console.fail(_with_notes(str(error), error))
         return _MISUSED if isinstance(error, UsageError) else _FAILED
     except KeyboardInterrupt as error:
@@ -70,6 +71,9 @@ def _run(name: str, program: str, arguments: Sequence[str] | None) -> int:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
+    except OSError as error:
+        console.fail(_with_notes(str(error), error))
+        return _FAILED
     finally:
         if usual is not None:
             signal.signal(signal.SIGTERM, usual)

@@ -16,6 +16,7 @@ from ggufsmith.output.planes import planes
 from ggufsmith.output.work import Target
 from ggufsmith.plans import PlannedFile, PlannedTensor
 from ggufsmith.quant import q8align
+from ggufsmith.source.gguf import part_paths
 
 _ALIGNMENT_KEY = "general.alignment"
 _QUANTIZATION_VERSION = 2
@@ -40,12 +41,12 @@ def lay_out_files(model: Model, choice: Choice, path: Path, options: Options) ->
         )
         for name, view in model.tensors.items()
     ]
-    metadata = {
-        **model.metadata,
-        "general.file_type": choice.file_type,
-        "general.quantization_version": _QUANTIZATION_VERSION,
-        **(q8align.METADATA if q8align.NAME in choice.types.values() else {}),
-    }
+    metadata = dict(model.metadata)
+    # The model has these only if the user has overridden them.
+    metadata.setdefault("general.file_type", choice.file_type)
+    metadata.setdefault("general.quantization_version", _QUANTIZATION_VERSION)
+    if q8align.NAME in choice.types.values():
+        metadata |= q8align.METADATA
     splits = list(_splits(tensors, model.split_starts, options)) if tensors else [[]]
     if len(splits) == 1:
         return [_file(path, path, choice, metadata, tensors, options)]
@@ -55,7 +56,7 @@ def lay_out_files(model: Model, choice: Choice, path: Path, options: Options) ->
         )
 
     count = sum(len(planes(tensor.name, tensor.shape, tensor.type)) for tensor in tensors)
-    paths = [path.with_name(f"{path.stem}-{i + 1:05d}-of-{len(splits):05d}.gguf") for i in range(len(splits))]
+    paths = part_paths(path, len(splits))
     files = []
     for index, split in enumerate(splits):
         keys = {key: value for key, value in metadata.items() if index == 0 or key == _ALIGNMENT_KEY}

@@ -109,6 +109,11 @@ def test_splits_load_in_llama_cpp_and_merge(options, tmp_path):
     }
 
 
+def test_splits_keep_a_name_with_a_dot_in_it(tmp_path):
+    plan = ggufsmith.plan(tiny.checkpoint("llama"), tmp_path / "llama-3.1", split_max_tensors=8)
+    assert plan.path.name == "llama-3.1-00001-of-00003.gguf"
+
+
 @pytest.mark.parametrize("outtype", ["f32", "f16"])
 def test_big_endian_files_hold_the_same_values(outtype, tmp_path):
     source = tiny.checkpoint("dbrx")

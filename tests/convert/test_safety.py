@@ -3,13 +3,14 @@
 import os
 import resource
 import shutil
+import sys
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import ggufsmith
-from ggufsmith.output import atomic
+from ggufsmith.output import atomic, executor
 from support import tiny
 
 EXPERT = "model.layers.1.mlp.experts.10.up_proj.weight"
@@ -114,6 +115,22 @@ def test_a_second_run_on_one_output_is_turned_away(tmp_path):
     assert path.read_bytes() == ggufsmith.convert(source, tmp_path / "alone.gguf", "q8_0").path.read_bytes()
 
 
+@pytest.mark.parametrize("when", ["first", "last"])
+def test_a_partial_file_that_is_deleted_is_never_published(when, earlier):
+    def clean_up(progress):
+        if progress.done == (0 if when == "first" else progress.total):
+            earlier.with_name("model.gguf.partial").unlink(missing_ok=True)
+
+    with pytest.raises(ggufsmith.OutputError, match=r"model\.gguf\.partial"):
+        ggufsmith.convert(tiny.checkpoint("llama"), earlier, "q8_0", progress=clean_up)
+
+
+def test_work_that_was_not_done_is_never_published(earlier, monkeypatch):
+    monkeypatch.setattr(executor, "execute", lambda *arguments: None)
+    with pytest.raises(ggufsmith.OutputError, match="Run the command again"):
+        ggufsmith.convert(tiny.checkpoint("llama"), earlier, "q8_0")
+
+
 def test_old_and_new_splits_never_stand_together(tmp_path, monkeypatch):
     source, path = tiny.checkpoint("llama"), tmp_path / "model.gguf"
     old = {
@@ -148,3 +165,16 @@ def test_old_and_new_splits_never_stand_together(tmp_path, monkeypatch):
 def test_a_wrong_option_is_named(options, message, earlier):
     with pytest.raises(ggufsmith.UsageError, match=message):
         ggufsmith.convert(tiny.checkpoint("llama"), earlier, **options)
+
+
+def test_wrong_settings_are_named_before_the_source_is_opened(tmp_path, monkeypatch):
+    with pytest.raises(ggufsmith.UsageError, match="too little"):
+        ggufsmith.convert(tmp_path, max_memory="1MB")
+    with pytest.raises(ggufsmith.SourceError, match="--imatrix: there is no file"):
+        ggufsmith.convert(tmp_path, imatrix=tmp_path / "imatrix.gguf")
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ggufsmith.UnsupportedError, match="`ray` extra"):
+        ggufsmith.convert(tmp_path, ray="local")
+    monkeypatch.setenv("GGUFSMITH_SIMD", "mmx")
+    with pytest.raises(ggufsmith.UsageError, match="GGUFSMITH_SIMD"):
+        ggufsmith.convert(tmp_path)

@@ -33,6 +33,7 @@ def metadata(path):
 def test_bytes_and_metadata_equal_llama_quantizes(source, tmp_path):
     flags = ["--pure", "--leave-output-tensor", "--override-kv", "general.name=str:a:b=c"]
     flags += ["--override-kv", "llama.expert_used_count=int:3", "--override-kv", "my.scale=float:0.5"]
+    flags += ["--override-kv", "general.file_type=int:15"]
     assert llama.run("llama-quantize", *flags, source, tmp_path / "peer.gguf", "Q4_0", 1).returncode == 0
     assert quantize(*flags, source, tmp_path / "ours.gguf", "Q4_0", 1) == 0
     assert contents(tmp_path / "ours.gguf") == contents(tmp_path / "peer.gguf")
@@ -70,13 +71,22 @@ def test_an_architecture_that_nobody_knows(tmp_path):
     assert written["blk.0.kernel.weight"] == expected.tobytes()
 
 
+def test_a_nan_is_found_in_a_tensor_that_is_only_copied(tmp_path):
+    source = write_stack(tmp_path / "in.gguf", extra={"blk.0.ffn_norm.weight": np.float32([1, np.nan])})
+    with pytest.raises(ggufsmith.WeightError, match=r"blk\.0\.ffn_norm\.weight holds a NaN"):
+        ggufsmith.quantize_file(source, tmp_path / "out.gguf", "q8_0")
+
+
 def test_requantizing_must_be_allowed(source, tmp_path):
     first = ggufsmith.quantize_file(source, tmp_path / "q8.gguf", "q8_0").path
     with pytest.raises(UsageError, match="--allow-requantize"):
         ggufsmith.quantize_file(first, tmp_path / "q4.gguf", "q4_0")
     assert not (tmp_path / "q4.gguf").exists()
-    result = ggufsmith.quantize_file(first, tmp_path / "q4.gguf", "q4_0", pure=True, allow_requantize=True)
-    assert "quantized already" in result.notes[0]
+    notes = []
+    result = ggufsmith.quantize_file(
+        first, tmp_path / "q4.gguf", "q4_0", pure=True, allow_requantize=True, on_note=notes.append
+    )
+    assert "quantized already" in notes[0] and result.notes == tuple(notes)
     llama.run("llama-quantize", "--allow-requantize", "--pure", first, tmp_path / "peer.gguf", "q4_0", 1)
     assert contents(result.path) == contents(tmp_path / "peer.gguf")
 
