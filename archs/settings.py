@@ -36,7 +36,8 @@ def _words(names: str | tuple[str, ...]) -> tuple[str, ...]:
 class Field(Setting):
     """A value of the config, known to the declaration as `h.<name>`.
 
-    `spellings` are its config keys, dotted if nested; the first is the one that `restore` writes.
+    `spellings` are its config keys, dotted if nested. The first that is given wins, and `restore` writes the
+    first, or else `restored_as`.
     `default` is transformers' own, or a function of the fields before it. Without one the key is required.
     `null` is what an explicit null stands for, where that is not the default.
     `gguf` names the keys that carry it, and `from_file` recovers it where none does.
@@ -50,6 +51,7 @@ class Field(Setting):
     gguf: str | tuple[str, ...] = ()
     null: Any = ABSENT
     from_file: Callable[[FileFacts], Any] | None = None
+    restored_as: str | None = None
 
     def read(self, config: Config, h: Hparams) -> None:
         key, value = config.first(_words(self.spellings))
@@ -77,7 +79,7 @@ class Field(Setting):
         else:
             value = next((found for key in _words(self.gguf) if (found := file.key(key)) is not None), ABSENT)
         if value is not ABSENT:
-            put(config, _words(self.spellings)[0], value)
+            put(config, self.restored_as or _words(self.spellings)[0], value)
 
 
 class Require(Setting):

@@ -104,10 +104,11 @@ def gemma2(h: Hparams, m: Builder) -> None:
     Rope(base=1e6, scalings=(Linear,)),
     Field(
         "local_base",
-        ("rope_local_base_freq", "rope_parameters.sliding_attention.rope_theta"),
+        ("rope_parameters.sliding_attention.rope_theta", "rope_local_base_freq"),
         kinds.real,
         1e4,
         gguf="rope.freq_base_swa",
+        restored_as="rope_local_base_freq",
     ),
     Field("final_cap", _FINAL_CAP, kinds.real, None, gguf=_FINAL_CAP),
     Require(

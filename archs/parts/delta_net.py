@@ -44,6 +44,7 @@ HYBRID_FIELDS = (
     Require(
         "attn_output_gate", True, why="llama.cpp always gates the attention's output in this architecture"
     ),
+    Require("output_gate_type", "swish", "silu", None, why="llama.cpp always gates linear attention by SiLU"),
     Rule("even linear heads", _head_fault),
     Rule("one state size", _size_fault, engine=True),
 )

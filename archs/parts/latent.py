@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from ggufsmith.archs import cuts, kinds
 from ggufsmith.archs.builder import Block, Builder
@@ -22,6 +22,15 @@ class LatentYarn(Yarn):
 
     llama.cpp has one gain for the rotated part, and multiplies it by a second for the logits.
     """
+
+    @classmethod
+    def read(cls, section: Section, h: Hparams) -> Self | None:
+        yarn = super().read(section, h)
+        # The second gain grows with the factor's logarithm, so at a factor of 1 it cannot undo the first.
+        if yarn and yarn.factor == 1 and yarn.gain != 1:
+            why = "at a factor of 1 llama.cpp would also apply it to the unrotated part of a head"
+            section.config.refuse(section.key("attention_factor"), yarn.gain, why)
+        return yarn
 
     @staticmethod
     def engine_gain(factor: float, weight: float) -> float:
@@ -65,7 +74,7 @@ class LatentYarn(Yarn):
 
 
 def _epsilon_fault(h: Hparams) -> str | None:
-    # Up to the largest published value the two are too close to tell apart.
+    # GLM-5.1 and Kimi-K2.5 are published with 1e-5.
     if h.eps <= 1e-5:
         return None
     return (

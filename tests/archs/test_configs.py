@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from transformers import AutoConfig
 
 import ggufsmith
 from ggufsmith.archs import registry
@@ -53,6 +54,7 @@ CONVERTED = {
     ),
     "deepseek with plain yarn": ("deepseek_v3", {"rope_scaling": yarn()}),
     "deepseek with two mscales": ("deepseek_v3", {"rope_scaling": yarn(mscale=1.2, mscale_all_dim=0.6)}),
+    "glm-5 with its published epsilon": ("glm_moe_dsa", {"rms_norm_eps": 1e-5}),
     "glm-4.5 plain": (
         "glm4_moe",
         {"attention_bias": False, "use_qk_norm": False, "n_group": 1, "topk_group": 1},
@@ -143,6 +145,7 @@ REFUSED = [
     ("deepseek_v3", {"rms_norm_eps": 1e-3}),
     ("deepseek_v3", {"q_lora_rank": 64, "num_hidden_layers": 27}),
     ("deepseek_v3", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    ("deepseek_v3", {"rope_scaling": yarn(factor=1.0, attention_factor=1.2)}),
     ("deepseek_v2", {"topk_method": "group_limited_greedy"}),
     ("deepseek_v2", {"norm_topk_prob": True}),
     ("glm_moe_dsa", {"indexer_types": ["full", "shared"]}),
@@ -154,6 +157,7 @@ REFUSED = [
     ("gpt_oss", {"layer_types": [FULL, SLIDING]}),
     ("qwen3_next", {"norm_topk_prob": False}),
     ("qwen3_next", {"linear_value_head_dim": 64}),
+    ("qwen3_5_text", {"output_gate_type": "sigmoid"}),
     ("ernie4_5_moe", {"moe_layer_interval": 2}),
     ("ernie4_5_moe", {"moe_layer_end_index": 0}),
     ("hunyuan_v1_moe", {"use_cla": True}),
@@ -204,6 +208,22 @@ def test_kimis_betas_are_right_with_the_flags_that_the_warning_gives(tmp_path):
     (note,) = (note for note in result.notes if "--yarn-beta-fast" in note)
     assert matching.worst_error(path, reference) > 1e-6
     assert matching.worst_error(path, reference, *note.split()[-4:]) < 1e-9
+
+
+@pytest.mark.parametrize(("family", "layers"), [("gemma2", 46), ("gemma3_text", 62)])
+def test_gemma_at_the_depth_where_the_engine_assumes_another_query_scale(family, layers, tmp_path):
+    reference = tiny.model(family, num_hidden_layers=layers, intermediate_size=32)
+    # This silences the feed-forward layers, since the error of GELU's table grows with depth.
+    for layer in reference.model.layers:
+        layer.post_feedforward_layernorm.weight.data.fill_(-1)
+    path = matching.to_f32(reference, tmp_path, tokenizer=tiny.tokenizer())
+    assert matching.worst_error(path, reference) < 1e-9
+
+
+def test_gemmas_newer_spelling_of_the_local_base_wins_as_in_transformers():
+    both = {**tiny.config("gemma3_text").to_dict(), "rope_local_base_freq": 55.0}
+    base = AutoConfig.for_model(**both).rope_parameters[SLIDING]["rope_theta"]
+    assert declare(registry.find(both), both, None).metadata["gemma3.rope.freq_base_swa"] == base
 
 
 def test_a_long_window_becomes_the_context_length():
