@@ -19,6 +19,10 @@ KNOWN = {known.model_types[0]: known for known in registry.built_in()}
 every_family = pytest.mark.parametrize("family", KNOWN)
 
 
+def test_every_architecture_has_a_tiny_config_of_its_own():
+    assert sorted(known.model_types[0] for known in registry.built_in()) == sorted(tiny.FAMILIES)
+
+
 @every_family
 def test_matches_transformers_in_every_layout_and_restores(family, tmp_path):
     reference, published = tiny.model(family), tiny.checkpoint(family)
@@ -120,8 +124,14 @@ def test_real_gpt2_matches(tmp_path):
     folder = snapshot_download(
         "openai-community/gpt2", allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"]
     )
-    ids, logits = llama.logits(
-        matching.to_f32(folder, tmp_path), "The capital of France is Paris, and of Italy"
-    )
-    (tmp_path / "model.gguf").unlink()
-    assert llama.logit_errors(logits, tiny.reference_logits(tiny.load(folder), ids)).max() < 1e-5
+    path = matching.to_f32(folder, tmp_path)
+    assert path.stat().st_size == ggufsmith.estimate(folder, "f32").sizes[0].size
+    # With an odd vocabulary size, llama-results can abort unless the number of tokens divides by four.
+    ids, logits = llama.logits(path, llama.TEXT.removesuffix(" 2."))
+    path.unlink()
+    assert len(ids) == 40
+    expected = tiny.reference_logits(tiny.load(folder), ids)
+    assert llama.logit_errors(logits, expected).max() < 2e-4
+    # GPT-2's logits share an offset of some 40 deviations, which GELU's table moves and softmax ignores.
+    centred = (each - each.mean(axis=-1, keepdims=True, dtype=np.float64) for each in (logits, expected))
+    assert llama.logit_errors(*centred).max() < 1e-5
