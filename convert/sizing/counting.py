@@ -16,11 +16,13 @@ def parameter_counts(model: Model) -> tuple[int, int, int]:
     """All parameters and those that one token meets, both without the MTP layers, and then those layers'."""
     layers, used = own_layers(model), model_count(model, "expert_used_count")
     total = active = predicting = 0
+    # Where llama.cpp cannot tie the head, the file holds the embedding twice.
+    copied = model.tensors.get("output.weight") is model.tensors["token_embd.weight"]
     for name, view in model.tensors.items():
         if layer_of(name) >= layers:
             predicting += view.size
         # Tables of rope factors are computed from the config, not trained.
-        elif not name.startswith("rope_"):
+        elif not name.startswith("rope_") and not (copied and name == "output.weight"):
             total += view.size
             active += view.size // view.shape[0] * used if is_routed(name) else view.size
     return total, active, predicting

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ggufsmith.archs.config import shown
+from ggufsmith.archs.kinds import U32_MAX
 from ggufsmith.choosing import (
     OUTTYPES,
     Choice,
@@ -98,8 +100,8 @@ def estimate(
 
 def _counts(option: str, given: int | Sequence[int]) -> list[int]:
     values = list(given) if isinstance(given, Sequence) else [given]
-    if not all(isinstance(value, int) and value >= 1 for value in values):
-        raise UsageError(f"--{option} takes whole numbers of at least 1, not {given!r}.")
+    if not all(isinstance(value, int) and 1 <= value <= U32_MAX for value in values):
+        raise UsageError(f"--{option} takes whole numbers from 1 to {U32_MAX}, not {shown(given)}.")
     return list(dict.fromkeys(values))
 
 

@@ -1,8 +1,12 @@
 """`ggufsmith plan` and `estimate`."""
 
+import contextlib
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 
 import gguf
 import pytest
@@ -12,6 +16,7 @@ from ggufsmith.cli.main import main
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.sizing import catalogue
 from support import llama, tiny
+from support.hub import Hub
 
 # Total and active parameters in billions, as their makers state them.
 PUBLISHED = {
@@ -82,6 +87,24 @@ def test_a_hub_id_falls_back_on_the_catalogue_and_a_readable_config_wins(offline
     assert result.origin == "config" and result.parameters < 3e9
 
 
+def test_a_hub_model_is_planned_from_its_headers(tmp_path):
+    folder = tiny.checkpoint("qwen3_moe")
+    with contextlib.closing(Hub()) as hub:
+        hub.publish("someone/tiny", folder)
+        environment = {key: value for key, value in os.environ.items() if key != "HF_HUB_OFFLINE"}
+        done = subprocess.run(
+            [sys.executable, "-m", "ggufsmith", "plan", "someone/tiny", "--json", "--outtype", "q8_0"],
+            env=environment | hub.environment(tmp_path),
+            capture_output=True,
+            text=True,
+        )
+    assert done.returncode == 0, done.stderr
+    result, local = json.loads(done.stdout), ggufsmith.estimate(folder, "q8_0")
+    assert (result["origin"], result["parameters"]) == ("checkpoint", local.parameters)
+    assert result["sizes"][0]["expert_size"] == local.sizes[0].expert_size
+    assert 0 < hub.weight_bytes < (folder / "model.safetensors").stat().st_size / 10
+
+
 def test_an_unknown_name_gets_a_suggestion(offline, capsys):
     assert main(["plan", "qwen3-30b-a2b"]) == 1
     assert "Did you mean qwen3-30b-a3b" in capsys.readouterr().err
@@ -109,6 +132,12 @@ def test_a_config_alone_gives_the_same_tensors(tmp_path):
         result = ggufsmith.estimate(source)
         assert result.origin == "config"
         assert [(size.expert_size, size.other_size) for size in result.sizes] == exact
+
+
+def test_a_tied_head_that_is_written_twice_counts_once():
+    reference = tiny.model("olmo2", tie_word_embeddings=True)
+    result = ggufsmith.estimate(reference.config.to_dict(), "f32")
+    assert result.parameters == sum(parameter.numel() for parameter in reference.parameters())
 
 
 def test_a_config_that_says_mxfp4_keeps_its_experts_so():
@@ -190,7 +219,9 @@ def test_the_command(capsys):
     assert "zai-org/GLM-5.1" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("options", [{"tp": [0]}, {"ep": "2"}, {"context": -1}, {"outtype": "q4_x"}])
+@pytest.mark.parametrize(
+    "options", [{"tp": [0]}, {"ep": "2"}, {"context": -1}, {"context": 10**400}, {"outtype": "q4_x"}]
+)
 def test_bad_options(options):
     with pytest.raises(UsageError):
         ggufsmith.estimate("dbrx", **options)
