@@ -9,6 +9,7 @@ import gguf
 import pytest
 
 import ggufsmith
+from ggufsmith.cli.main import convert_hf_to_gguf
 from support import llama, tiny
 from support.converted import converted
 from support.folders import Bytes, change_json, copied, gguf_bytes
@@ -141,3 +142,46 @@ def test_ternary_types_take_the_converters_choice_of_tensors(outtype):
             tensor.data.tobytes()
             == gguf.quants.quantize(exact[tensor.name].data, tensor.tensor_type).tobytes()
         )
+
+
+# The script's flags, and the library's arguments that other tests hold to llama.cpp and gguf.
+FLAGS = {
+    "--vocab-only": {"vocab_only": True},
+    "--outtype f16 --bigendian": {"outtype": "f16", "bigendian": True},
+    "--outtype tq1_0": {"outtype": "tq1_0"},
+    "--split-max-tensors 7": {"split_max_tensors": 7},
+    "--split-max-size 900K": {"split_max_size": 900_000},
+    "--split-max-size 1G --no-tensor-first-split": {"split_max_size": 10**9, "no_tensor_first_split": True},
+    "--use-temp-file --no-lazy --no-nextn": {},
+}
+
+
+@pytest.mark.parametrize("flags", FLAGS)
+def test_the_scripts_flags_give_the_librarys_files_in_a_folder(flags, tmp_path):
+    source = tiny.checkpoint("llama", wide=True)
+    (tmp_path / "command").mkdir()
+    assert convert_hf_to_gguf([str(source), "--outfile", str(tmp_path / "command"), *flags.split()]) == 0
+    expected = ggufsmith.convert(source, f"{tmp_path}/library/", **FLAGS[flags]).files
+    assert (len(expected) > 1) == ("split" in flags)
+    written = {path.name: Bytes(path.read_bytes()) for path in (tmp_path / "command").iterdir()}
+    assert written == {file.path.name: Bytes(file.path.read_bytes()) for file in expected}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--bigendian --outtype q8_0",
+        "--bigendian --outtype bf16",
+        "--disable-mistral-community-chat-template",
+        "--dspark",
+        "--fp8-as-q8",
+        "--no-ple",
+        "--ple-only",
+        "--sentence-transformers-dense-modules",
+    ],
+)
+def test_the_scripts_other_flags_are_refused_by_name(flags, tmp_path, capsys):
+    source = tiny.checkpoint("llama")
+    assert convert_hf_to_gguf([str(source), "--outfile", str(tmp_path), *flags.split()]) != 0
+    assert flags.split()[0] in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())

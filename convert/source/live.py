@@ -58,7 +58,7 @@ def live_tensors(state: Mapping[Any, Any]) -> dict[str, Stored]:
         if not isinstance(name, str) or not hasattr(value, "dtype"):
             raise UsageError(f"the state dict's entry {name!r} is a {type(value).__name__}, not a tensor")
         if name.endswith(".qweight"):
-            # Their kernels shift the zeros or reorder the codes on loading, and keep the shapes and the config.
+            # Kernels shift the zeros or reorder the codes on loading, under the same shapes and config.
             raise UnsupportedError(
                 f"tensor {name} belongs to a GPTQ or AWQ layer in memory, whose arrangement cannot be told; "
                 "convert the checkpoint's folder, with lora= for an adapter"
