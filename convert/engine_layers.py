@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith import sharding
+from ggufsmith.archs.parts.experts import SIGMOID, SOFTMAX
 from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError, reported_as
 from ggufsmith.quant import codec
 from ggufsmith.quant.engine.routing import Routing
@@ -22,8 +23,6 @@ from ggufsmith.source.gguf_tensors import BlockTensor, Q8AlignTensor
 from ggufsmith.source.local import LocalFile
 from ggufsmith.source.stored import ByteFile
 
-# The values of expert_gating_func.
-_SOFTMAX, _SIGMOID = 1, 2
 _EXPERT_TENSOR = re.compile(r"blk\.(0|[1-9][0-9]{0,8})\.(ffn_\w+_exps\..*)")
 _SEPARATE = {"ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_down_exps.weight"}
 _FUSED = {"ffn_gate_up_exps.weight", "ffn_down_exps.weight"}
@@ -32,7 +31,7 @@ _FUSED = {"ffn_gate_up_exps.weight", "ffn_down_exps.weight"}
 class _Router(NamedTuple):
     """What llama.cpp's graph fixes for an architecture, and the keys by which a file may change that."""
 
-    gating: int = _SOFTMAX
+    gating: int = SOFTMAX
     normalize: bool = True
     keys: tuple[str, ...] = ()
 
@@ -43,9 +42,9 @@ _ROUTERS = {
     **dict.fromkeys(("dbrx", "qwen3moe", "granitemoe", "llama", "qwen3next", "qwen35moe"), _Router()),
     **dict.fromkeys(("ernie4_5-moe", "hunyuan-moe"), _Router()),
     **dict.fromkeys(("qwen2moe", "olmoe"), _Router(normalize=False)),
-    **dict.fromkeys(("glm4moe", "glm-dsa"), _Router(_SIGMOID, False, _ALL_KEYS)),
-    "minimax-m2": _Router(_SIGMOID, True, ("expert_gating_func",)),
-    "deepseek2": _Router(_SOFTMAX, False, _ALL_KEYS),
+    **dict.fromkeys(("glm4moe", "glm-dsa"), _Router(SIGMOID, False, _ALL_KEYS)),
+    "minimax-m2": _Router(SIGMOID, True, ("expert_gating_func",)),
+    "deepseek2": _Router(SOFTMAX, False, _ALL_KEYS),
 }
 _REFUSED = {"gpt-oss": "its experts have biases and a clamped activation, not plain silu(gate) * up"}
 
@@ -183,7 +182,7 @@ def _routing(keys: _Keys, bias: NDArray[np.float32] | None) -> Routing:
 
     # As in llama.cpp, a gating function or a scale of 0 means that none was set.
     gating = setting("expert_gating_func", 0) or router.gating
-    if gating not in (_SOFTMAX, _SIGMOID):
+    if gating not in (SOFTMAX, SIGMOID):
         raise UnsupportedError(
             f"its expert_gating_func is {gating}, and the engine knows softmax and sigmoid."
         )
@@ -195,7 +194,7 @@ def _routing(keys: _Keys, bias: NDArray[np.float32] | None) -> Routing:
     return Routing(
         experts=keys.get("expert_count", int),
         used=keys.get("expert_used_count", int),
-        sigmoid=gating == _SIGMOID,
+        sigmoid=gating == SIGMOID,
         normalize=setting("expert_weights_norm", router.normalize),
         scale=setting("expert_weights_scale", 0.0) or 1.0,
         bias=bias,

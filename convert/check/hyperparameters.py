@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from ggufsmith.archs.parts.experts import SIGMOID, SOFTMAX
 from ggufsmith.check.results import Check
 from ggufsmith.header import MetaValue, type_name
 from ggufsmith.header.values import brief, plain
@@ -39,12 +40,11 @@ _DEFAULTS: dict[str, Any] = {
     "rope.scaling.yarn_beta_slow": 1.0,
     "rope.scaling.yarn_log_multiplier": 0.0,
 }
-_SOFTMAX, _SIGMOID = 1, 2
 _WINDOW_PERIOD = "attention.sliding_window_pattern"
 _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
-    "deepseek2": {"expert_gating_func": _SOFTMAX},
-    "glm4moe": {"expert_gating_func": _SIGMOID},
-    "glm-dsa": {"expert_gating_func": _SIGMOID},
+    "deepseek2": {"expert_gating_func": SOFTMAX},
+    "glm4moe": {"expert_gating_func": SIGMOID},
+    "glm-dsa": {"expert_gating_func": SIGMOID},
     "gemma2": {_WINDOW_PERIOD: 2},
     "gemma3": {_WINDOW_PERIOD: 6, "rope.freq_base_swa": 10000.0},
     "gpt-oss": {_WINDOW_PERIOD: 2},

@@ -88,7 +88,7 @@ class Q8AlignTensor(GgufTensor):
         self.values = values
         self.scales = scales
         self.shape = values.shape
-        self.type = "q8align"
+        self.type = q8align.NAME
         self.dtype = "f32"
         self.nbytes = values.nbytes + scales.nbytes
 
@@ -136,9 +136,9 @@ def _paired(name: str, tensors: Mapping[str, BlockTensor], path: Path) -> Q8Alig
         fault = "lacks one of its two q8align planes"
     elif (values.type, scales.type) != ("i8", "f32"):
         fault = f"has q8align planes of {values.type} and {scales.type}, not i8 and f32"
-    elif len(values.shape) < 2 or values.shape[-2] % 2 or values.shape[-1] % 32:
+    elif len(values.shape) < 2 or values.shape[-2] % 2 or values.shape[-1] % q8align.BLOCK:
         fault = f"has the shape {values.shape}, but q8align needs pairs of rows and blocks of 32 columns"
-    elif scales.shape != (*values.shape[:-1], values.shape[-1] // 16):
+    elif scales.shape != q8align.plane_shapes(values.shape)[1]:
         fault = f"has q8align scales of shape {scales.shape} for values of shape {values.shape}"
     else:
         return Q8AlignTensor(values, scales)

@@ -26,6 +26,8 @@ class Routing:
     groups_used: int = 1
 
     def __post_init__(self) -> None:
+        if self.experts > np.iinfo(np.int32).max:
+            raise QuantError(f"cannot number {self.experts} experts")
         if not 1 <= self.groups_used <= self.groups or self.experts % self.groups:
             raise QuantError(
                 f"cannot use {self.groups_used} of {self.groups} groups of {self.experts} experts"

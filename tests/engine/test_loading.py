@@ -117,6 +117,10 @@ def test_bad_choices(load, ids, weights, message):
 DOWN, BIAS = "blk.0.ffn_down_exps.weight", "blk.0.exp_probs_b.bias"
 ODD = {DOWN + ".q8a_values": np.zeros((5, 63, 96), "i1"), DOWN + ".q8a_scales": np.zeros((5, 63, 6), "f4")}
 RANK = {f"ggufsmith.shard.{key}": 1 for key in ("version", "tp_size", "ep_size", "tp_rank", "ep_rank")}
+LAST_OF_TOO_MANY = RANK | {
+    f"ggufsmith.shard.{key}": value
+    for key, value in (("tp_rank", 0), ("ep_size", 1 << 29), ("ep_rank", (1 << 29) - 1))
+}
 
 
 @pytest.mark.parametrize(
@@ -150,6 +154,7 @@ RANK = {f"ggufsmith.shard.{key}": 1 for key in ("version", "tp_size", "ep_size",
         ({"type": "q8align", "keys": {"ggufsmith.expert_layout": "q9"}}, UnsupportedError, "'q9'"),
         ({"type": "q8align", "tensors": ODD}, SourceError, "pairs of rows"),
         ({"keys": {**RANK, "ggufsmith.shard.version": 2}}, UnsupportedError, "shard of version 2"),
+        ({"keys": {**LAST_OF_TOO_MANY, "expert_count": 5 << 29}}, SourceError, "cannot number"),
         ({"keys": RANK}, SourceError, "name no rank"),
     ],
 )
