@@ -21,7 +21,6 @@ from ggufsmith.output.work import ColumnWeights, Encoding, Job, Place, Work
 from ggufsmith.plans import Plan
 from ggufsmith.quant import codec
 
-_FTYPE_PLACEHOLDERS = ("{}", "{ftype}", "{outtype}", "{FTYPE}", "{OUTTYPE}")
 _GRID_PROBES = 8
 
 
@@ -136,15 +135,16 @@ def _path(model: Model, dest: PathLike | None, label: str, *, several: bool) -> 
     checkpoint = model.checkpoint
     if dest is None and checkpoint and checkpoint.hub_id:
         dest = checkpoint.hub_id.replace("/", "-") + "-{ftype}.gguf"
-    elif dest is not None and several:
-        text = os.fspath(dest)
-        is_folder = os.path.isdir(text) or text.endswith(("/", os.sep))
-        if not is_folder and not any(placeholder in text for placeholder in _FTYPE_PLACEHOLDERS):
-            dest = text.removesuffix(".gguf") + "-{ftype}.gguf"
     folder = checkpoint.folder if checkpoint and checkpoint.folder else Path()
-    return naming.output_path(
-        None if dest is None else os.fspath(dest), folder, model.metadata, label, vocab_only=not model.tensors
-    )
+
+    def named(pattern: PathLike | None, ftype: str) -> Path:
+        text = None if pattern is None else os.fspath(pattern)
+        return naming.output_path(text, folder, model.metadata, ftype, vocab_only=not model.tensors)
+
+    path = named(dest, label)
+    if several and path == named(dest, ""):
+        return named(path.with_name(path.name.removesuffix(".gguf") + "-{ftype}.gguf"), label)
+    return path
 
 
 def _on_q4_0_grid(model: Model, jobs: Sequence[Job]) -> bool:

@@ -151,10 +151,6 @@ class Requantization:
         )
 
 
-def gguf_model(path: PathLike) -> Model:
-    return model_of(open_gguf(path))
-
-
 def model_of(file: GgufFile) -> Model:
     if file.architecture is None or not file.tensors:
         lacking = "names no architecture" if file.tensors else "has no tensors"

@@ -1,8 +1,11 @@
 """The bytes that a conversion writes, read back by gguf and by llama.cpp."""
 
+import collections
 import functools
+import os
 import pickle
 import shutil
+import tracemalloc
 
 import gguf
 import numpy as np
@@ -107,6 +110,29 @@ def test_splits_load_in_llama_cpp_and_merge(options, tmp_path):
     assert {name: tensor.data.tobytes() for name, tensor in merged.items()} == {
         name: tensor.data.tobytes() for name, tensor in tensors_of(whole).items()
     }
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "m", "m-{ftype}.gguf", "m-{0}.gguf"])
+def test_several_outputs_have_the_type_in_their_names_once(name, tmp_path):
+    plan = ggufsmith.plan(tiny.checkpoint("llama"), tmp_path / name, "f16,q8_0")
+    assert [file.path.name for file in plan.files] == ["m-f16.gguf", "m-q8_0.gguf"]
+
+
+def test_max_memory_bounds_the_buffers_and_releases_the_cache(tmp_path, monkeypatch):
+    source = tiny.checkpoint("dbrx", wide=True, ffn_config={"ffn_hidden_size": 1024, "moe_num_experts": 4})
+    released = collections.Counter()
+
+    def release(descriptor, offset, length):
+        released[os.fstat(descriptor).st_ino] += length
+
+    monkeypatch.setattr(system, "release_cache", release)
+    tracemalloc.start()
+    result = ggufsmith.convert(source, tmp_path / "model.gguf", "f32,f16", max_memory="26MB", threads=64)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 26e6 < result.size
+    for path in (source / "model.safetensors", *(file.path for file in result.files)):
+        assert released[path.stat().st_ino] > 0.99 * path.stat().st_size
 
 
 def test_splits_keep_a_name_with_a_dot_in_it(tmp_path):

@@ -9,9 +9,8 @@ import pytest
 
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.imatrix import load_importance, write_imatrix
-from ggufsmith.requantizing import gguf_model
 from support import llama
-from support.stacks import write_stack
+from support.stacks import gguf_model, write_stack
 
 UP, DOWN, QUERY = (f"blk.0.{part}.weight" for part in ("ffn_up_exps", "ffn_down_exps", "attn_q"))
 

@@ -6,9 +6,8 @@ import pytest
 import ggufsmith
 from ggufsmith.choosing import OUTTYPES
 from ggufsmith.imatrix import load_importance
-from ggufsmith.requantizing import gguf_model
 from support import llama, tiny
-from support.stacks import file_types, peer_types
+from support.stacks import file_types, gguf_model, peer_types
 
 RECIPES = [name for name in OUTTYPES if name not in ("f32", "q8align", "tq1_0", "tq2_0")]
 SHORT_TEXT = "The router sends each token over"

@@ -5,8 +5,7 @@ import pytest
 
 from ggufsmith.choosing import OUTTYPES, TypeRequest, choose_types
 from ggufsmith.imatrix import write_imatrix
-from ggufsmith.requantizing import gguf_model
-from support.stacks import peer_types, write_stack
+from support.stacks import gguf_model, peer_types, write_stack
 
 # The ternary types follow llama.cpp's converter instead.
 SHARED = [name for name in OUTTYPES if name not in ("q8align", "tq1_0", "tq2_0")]

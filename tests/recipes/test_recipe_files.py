@@ -9,9 +9,8 @@ import pytest
 from ggufsmith.choosing import OUTTYPES, Choice, TypeRequest, choose_types, recipe_text
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError
 from ggufsmith.quant.recipes import files
-from ggufsmith.requantizing import gguf_model
 from support import llama
-from support.stacks import file_types, write_stack
+from support.stacks import file_types, gguf_model, write_stack
 
 
 @pytest.fixture

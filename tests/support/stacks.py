@@ -8,6 +8,8 @@ import re
 import gguf
 import numpy as np
 
+from ggufsmith.requantizing import model_of
+from ggufsmith.source.gguf import open_gguf
 from support import llama
 
 
@@ -77,6 +79,10 @@ def peer_types(path, outtype, *flags):
     )
     assert lines, result.stderr
     return {name: (new or old).lower() for name, old, new in lines}
+
+
+def gguf_model(path):
+    return model_of(open_gguf(path))
 
 
 def file_types(path):
