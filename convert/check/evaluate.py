@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ggufsmith import extras
 from ggufsmith.archs.view import Source
 from ggufsmith.calibration.settings import CalibrationSettings
-from ggufsmith.calibration.text import load_tokens
+from ggufsmith.calibration.text import load_tokens, tokenizer_files_of
 from ggufsmith.check.evaluate_results import Evaluation, Measurement, Score
 from ggufsmith.check.hyperparameters import check_hyperparameters
 from ggufsmith.check.verification import load_like, paired
@@ -53,6 +53,9 @@ def evaluate(
     paths = [files] if isinstance(files, str | os.PathLike) else list(files)
     _check_arguments(paths, tokens, context, threads)
     CalibrationSettings(text=text, device=device)
+    if not os.path.isfile(text):
+        # Opening the source may mean downloading it.
+        raise SourceError(f"The text {text} is missing or is not a file. Give a file of text or JSON Lines.")
     opened = [open_gguf(path) for path in paths]
     options = {"config": config, "tokenizer": tokenizer, "lora": lora, "revision": revision, "remote": remote}
     notes: list[str] = []
@@ -60,7 +63,7 @@ def evaluate(
     for file in opened:
         if not file.tensors:
             raise SourceError(f"{file.paths[0]} holds no tensors, so it cannot be run.")
-        reference = load_like(file, source, None, {**options, "progress": progress})
+        reference = load_like(file, source, None, {**options, "progress": progress}, [])
         models.append(_as_model(file, reference, notes))
     ids = _chunks(text, reference, tokens, context, notes)
 
@@ -126,13 +129,12 @@ def _as_model(file: GgufFile, source: Model, notes: list[str]) -> Model:
 def _chunks(
     text: PathLike, source: Model, tokens: int | None, context: int, notes: list[str]
 ) -> NDArray[np.int64]:
-    assert source.checkpoint is not None
     longest = source.metadata.get(f"{source.architecture}.context_length")
     if isinstance(longest, int) and longest < context:
         notes.append(f"The model's context is only {longest} tokens, so the chunks are that long.")
         context = longest
     ids = load_tokens(
-        text, source.checkpoint.files, tokens=tokens, context=context, notes=notes if tokens else []
+        text, tokenizer_files_of(source), tokens=tokens, context=context, notes=notes if tokens else []
     )
     if tokens is None:
         ids = ids[: max(1, DEFAULT_TOKENS // context)]

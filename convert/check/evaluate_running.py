@@ -34,6 +34,8 @@ def rounded_like_engine(inputs: Any, weight_type: str) -> Any:
     """Activations as llama.cpp's CPU kernels, or for q8align ours, take them for such a matrix."""
     if weight_type == "bf16":
         return inputs.bfloat16().float()
+    if weight_type == "f16":
+        return inputs.half().float()
     block = 32 if weight_type == "q8align" else FORMATS[weight_type].block
     width = 256 if block == 256 else 32
     if block == 1 or inputs.shape[-1] % width:
@@ -71,6 +73,10 @@ class _Head(NamedTuple):
 
     skeleton: Skeleton
     inputs: tuple[Any, ...]
+
+    @property
+    def rows(self) -> int:
+        return self.skeleton.views[self.skeleton.weight_name(self.skeleton.head)].shape[0]
 
     def band(self, start: int, stop: int) -> Callable[[int], Any]:
         matrix = self.skeleton.read(self.skeleton.weight_name(self.skeleton.head), start, stop)
@@ -200,8 +206,8 @@ def _sum_bands(
     problems: dict[int, str],
     report: ProgressCallback,
 ) -> None:
-    skeleton = stream.skeleton
-    vocabulary = skeleton.views[skeleton.weight_name(skeleton.head)].shape[0]
+    # A file may lack the rows that only pad the source's head.
+    vocabulary = min(head.rows for head in (reference, *heads.values()))
     # The model is shared by the threads, and is altered for the length of a call.
     lock = threading.Lock()
 

@@ -44,7 +44,7 @@ def engine_logits(path: Path, text: str, context: int, threads: int) -> tuple[li
         prompt, results = Path(folder, "prompt.txt"), Path(folder, "results.gguf")
         # llama.cpp drops one final newline from a prompt file.
         prompt.write_bytes(text.encode() + b"\n")
-        files = ("-m", path.absolute(), "-f", prompt, "--output", results)
+        files = ("-m", path.absolute(), "-f", prompt, "--no-escape", "--output", results)
         sizes = ("-c", context, "-b", context, "-t", threads, "--poll", 0, "-ngl", 0, "--fit", "off")
         with reported_as(UnsupportedError, OSError, about=f"cannot start {program}"):
             done = subprocess.run(

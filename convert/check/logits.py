@@ -85,7 +85,8 @@ def check_logits(
     # Both get llama.cpp's ids, so that a wrong tokenizer and wrong weights show apart.
     reference = source_logits(model, ids, as_saved=as_saved, threads=threads, notes=notes)
     report(Progress("Comparing logits", 2, 2, "runs"))
-    checks.append(_check_values(logits, reference, _narrowest_bits(opened), notes))
+    # A file may lack the rows that only pad the source's head.
+    checks.append(_check_values(logits, reference[:, : logits.shape[1]], _narrowest_bits(opened), notes))
     if not all(check.ok for check in checks):
         # The conversion's warnings name the known limits of the engine.
         notes += model.notes
@@ -101,14 +102,21 @@ def _tokens(model: Model) -> Any:
 
 
 def _check_ids(model: Model, text: str, ids: list[int], notes: list[str]) -> Check:
-    from ggufsmith.calibration.text import load_tokenizer
+    from ggufsmith.calibration.text import load_tokenizer, tokenizer_files_of
 
     assert model.checkpoint is not None
     try:
-        expected = list(load_tokenizer(model.checkpoint.files)(text)["input_ids"])
+        files = tokenizer_files_of(model)
+        # llama-results takes a control token's text for plain text.
+        expected = list(load_tokenizer(files)(text, split_special_tokens=True)["input_ids"])
     except UnsupportedError as error:
         notes.append(f"Token ids were not compared: {error}")
         return Check(name="token ids", summary="nothing")
+    if files is not model.checkpoint.files:
+        notes.append(
+            "The source has no tokenizer.json, so its token ids come from the vocabulary as ggufsmith "
+            "read it. A misreading of the tokenizer would not show."
+        )
     problems = []
     if ids != expected:
         at = first_difference(ids, expected)

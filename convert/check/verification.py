@@ -52,18 +52,19 @@ def verify(
     if logits:
         require_engine(opened, prompt)
     options = {"config": config, "tokenizer": tokenizer, "lora": lora, "revision": revision, "remote": remote}
-    model = load_like(opened, source, pre_tokenizer, {**options, "progress": progress})
+    notes: list[str] = []
+    model = load_like(opened, source, pre_tokenizer, {**options, "progress": progress}, notes)
     result = verify_model(
         opened, model, exact_pre=pre_tokenizer is not None, threads=threads, progress=progress
     )
-    if not logits or opened.architecture != model.architecture:
-        return result
-    notes = list(result.notes)
-    as_saved = config is None and lora is None
-    checks = check_logits(
-        opened, model, prompt, as_saved=as_saved, threads=threads, notes=notes, progress=progress
-    )
-    return replace(result, checks=(*result.checks, *checks), notes=tuple(notes))
+    notes += result.notes
+    checks = list(result.checks)
+    if logits and opened.architecture == model.architecture:
+        as_saved = config is None and lora is None
+        checks += check_logits(
+            opened, model, prompt, as_saved=as_saved, threads=threads, notes=notes, progress=progress
+        )
+    return replace(result, checks=tuple(checks), notes=tuple(notes))
 
 
 def verify_model(
@@ -82,7 +83,6 @@ def verify_model(
         )
         check = Check(name="architecture", summary=model.architecture, problems=(problem,))
         return Verification(path=opened.paths[0], checks=(check,), tensors=(), notes=())
-    model = _trimmed_like(opened, model)
     if (rank := sharding.read_rank(opened.metadata, opened.paths[0])) is not None:
         model = sharding.rank_model(model, rank)
     notes: list[str] = []
@@ -101,6 +101,9 @@ def verify_model(
         checks.append(
             Check(name="weights", summary=_summary(pairs, tensors, rounding), problems=tuple(faults))
         )
+    elif (spare := opened.size - sum(header.data_offset for header in opened.headers)) > 0:
+        problem = f"the file lists no tensors, yet {spare:,} bytes follow its header"
+        checks.append(Check(name="tensors", summary="", problems=(problem,)))
     else:
         notes.append("The file holds a vocabulary and no tensors, so no weights were compared.")
     return Verification(
@@ -108,7 +111,9 @@ def verify_model(
     )
 
 
-def load_like(opened: GgufFile, source: Any, pre_tokenizer: str | None, options: dict[str, Any]) -> Model:
+def load_like(
+    opened: GgufFile, source: Any, pre_tokenizer: str | None, options: dict[str, Any], notes: list[str]
+) -> Model:
     """The source, under the options of conversion that the file shows signs of."""
     stated_pre = opened.metadata.get("tokenizer.ggml.pre")
     mtp_layers = opened.metadata.get(f"{opened.architecture}.nextn_predict_layers")
@@ -119,12 +124,17 @@ def load_like(opened: GgufFile, source: Any, pre_tokenizer: str | None, options:
         or (type(mtp_layers) is int and mtp_layers > 0),
     }
     try:
-        return load_model(source, pre_tokenizer=pre_tokenizer, **options)
+        model = load_model(source, pre_tokenizer=pre_tokenizer, **options)
     except UnsupportedError:
         # A splitter that we do not recognise converts only under an override, and the file names it.
         if pre_tokenizer is not None or not isinstance(stated_pre, str) or stated_pre == "default":
             raise
-    return load_model(source, pre_tokenizer=stated_pre, **options)
+        model = load_model(source, pre_tokenizer=stated_pre, **options)
+        notes.append(
+            f"The source splits text in a way that we do not recognise, so the file's pre-tokenizer "
+            f"{stated_pre!r} is taken on trust. --logits compares the token ids of a prompt."
+        )
+    return _trimmed_like(opened, model)
 
 
 def _trimmed_like(opened: GgufFile, model: Model) -> Model:

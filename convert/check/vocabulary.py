@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ggufsmith.check.results import Check
-from ggufsmith.header import MetaValue
+from ggufsmith.header import MetaValue, type_name
 from ggufsmith.header.values import brief, plain
+from ggufsmith.vocab.splitter_table import DIGIT, Splitter
 from ggufsmith.vocab.splitters import splitter_named
 from ggufsmith.vocab.stops import EOS, engine_stop_ids
 from ggufsmith.vocab.vocabulary import PREFIX, SENTENCEPIECE, TokenType
@@ -35,7 +36,7 @@ _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 def check_vocabulary(
     found: Mapping[str, MetaValue], expected: Mapping[str, MetaValue], notes: list[str], *, exact_pre: bool
 ) -> list[Check]:
-    """With `exact_pre`, a pre-tokenizer other than the source's is a fault and not just a note."""
+    """With `exact_pre`, a pre-tokenizer that may or may not split as the source's is a fault too."""
     held, wanted = (
         {key: plain(value) for key, value in metadata.items() if key.startswith("tokenizer.")}
         for metadata in (found, expected)
@@ -45,6 +46,11 @@ def check_vocabulary(
     if not isinstance(tokens, list) or not tokens or not isinstance(tokens[0], str):
         return [Check(name="tokens", summary="", problems=("the file has no list of tokens",)), templates]
     problems = [*_token_problems(held, wanted, notes), *_splitting_problems(held, wanted, notes, exact_pre)]
+    problems += [
+        f"{key} has the type {type_name(found[key])}, not {type_name(expected[key])}"
+        for key in wanted
+        if key.startswith(PREFIX) and key in found and type_name(found[key]) != type_name(expected[key])
+    ]
     merges = f", {len(wanted[PREFIX + 'merges']):,} merges" if PREFIX + "merges" in wanted else ""
     summary = f"{len(wanted[_TOKENS]):,} tokens{merges}"
     return [
@@ -91,13 +97,28 @@ def _splitting_problems(held: Keys, wanted: Keys, notes: list[str], exact_pre: b
             stated = brief(theirs) if PREFIX + name in held else f"missing, which means {theirs}"
             yield f"{PREFIX}{name} is {stated}, and the source implies {brief(ours)}"
     theirs, ours = (str(keys.get(PREFIX + "pre", "default")) for keys in (held, wanted))
-    alike = splitter_named(ours) is not None and splitter_named(ours) == splitter_named(theirs)
-    if theirs != ours and not alike and wanted[PREFIX + "model"] != SENTENCEPIECE:
-        difference = f"the file's pre-tokenizer is {brief(theirs)}, and the source's is {ours!r}"
-        if exact_pre:
-            yield difference
-        else:
-            notes.append(f"Unless it was overridden on purpose, some texts get the wrong ids: {difference}.")
+    found, expected = splitter_named(theirs), splitter_named(ours)
+    if theirs == ours or (found and found == expected) or wanted[PREFIX + "model"] == SENTENCEPIECE:
+        return
+    difference = f"the file's pre-tokenizer is {brief(theirs)}, and the source's is {ours!r}"
+    if exact_pre:
+        yield difference
+    elif theirs == "default" or (found and expected and _far_apart(found, expected, wanted[_TOKENS])):
+        yield f"{difference}, so some texts get other ids (if that is meant, pass --pre-tokenizer {theirs})"
+    else:
+        notes.append(f"Some texts may get other ids: {difference}.")
+
+
+def _far_apart(first: Splitter, second: Splitter, tokens: Sequence[str]) -> bool:
+    """Isolating digits that are tokens of their own anyway only regroups the spaces before them.
+
+    llama.cpp's converter does that to Granite, so published files have it.
+    """
+    if first.patterns == second.patterns:
+        return False
+    if (DIGIT, *first.patterns) != second.patterns and (DIGIT, *second.patterns) != first.patterns:
+        return True
+    return any(len(token) > 1 and token.isascii() and token.isdigit() for token in tokens)
 
 
 def _default(keys: Keys, name: str) -> bool | None:

@@ -21,11 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lora", metavar="DIR", help="the adapter that was merged into it")
     add("--revision", help="the hub branch, tag or commit")
     add("--remote", action="store_true", help="read a hub model by range requests, without downloading it")
-    add(
-        "--pre-tokenizer",
-        metavar="NAME",
-        help="require this pre-tokenizer; otherwise a difference only warns",
-    )
+    add("--pre-tokenizer", metavar="NAME", help="the override that it was converted with")
     add("--logits", action="store_true", help="also run FILE in llama.cpp, beside SOURCE in transformers")
     add("--prompt", metavar="TEXT", help="the text for --logits (default: a mix of prose, code and scripts)")
     add("--threads", type=int, metavar="N", help="default: every core")

@@ -12,7 +12,7 @@ import ggufsmith
 from ggufsmith.imatrix import write_imatrix
 from ggufsmith.quant.recipes.files import BUILTIN
 from support import damage, llama, tiny
-from support.converted import converted, tensors_in
+from support.converted import converted, tensors_in, without_padding
 
 # The relative error of Gaussian weights under each recipe's narrowest type, with room to spare.
 LOSSES = {
@@ -146,10 +146,7 @@ def test_what_llama_cpps_converter_spells_differently_passes(tmp_path):
     assert assert_passes(damage.rewritten(path, tmp_path / "m", defaults), source).notes == ()
 
     # It also drops the rows that only pad Gemma 3's embedding.
-    live = tiny.model("llama")
-    live.resize_token_embeddings(len(tiny.tokenizer()))
-    ggufsmith.convert(live, tmp_path / "trimmed.gguf", "q8_0", tokenizer=tiny.tokenizer())
-    assert_passes(tmp_path / "trimmed.gguf", source)
+    assert_passes(without_padding("llama", tmp_path / "trimmed.gguf"), source, logits=True)
 
 
 def test_a_ranks_file_must_hold_that_ranks_share(tmp_path):
@@ -181,12 +178,19 @@ def test_a_merged_adapter_passes_only_with_that_adapter(tmp_path):
     assert problem.startswith("blk.0.attn_q.weight")
 
 
-def test_an_overridden_pre_tokenizer_warns_unless_one_is_required(tmp_path):
+def test_an_overridden_pre_tokenizer_passes_only_if_it_is_named_again(tmp_path):
     source = tiny.checkpoint("llama")
-    ggufsmith.convert(source, tmp_path / "m.gguf", "f16", pre_tokenizer="qwen2")
-    assert "'qwen2'" in assert_passes(tmp_path / "m.gguf", source).notes[0]
+    ggufsmith.convert(source, tmp_path / "m.gguf", "f16", pre_tokenizer="qwen2", verify=True)
+    assert "pass --pre-tokenizer qwen2" in ggufsmith.verify(tmp_path / "m.gguf", source).problems[0]
     assert assert_passes(tmp_path / "m.gguf", source, pre_tokenizer="qwen2").notes == ()
     assert not ggufsmith.verify(tmp_path / "m.gguf", source, pre_tokenizer="gpt-2").ok
+
+
+@pytest.mark.parametrize("name", ["unheard-of", "refact"])
+def test_a_pre_tokenizer_that_is_unknown_or_only_regroups_spaces_warns(tmp_path, name):
+    path, source = converted("llama")
+    later = damage.rewritten(path, tmp_path / "m.gguf", {"tokenizer.ggml.pre": name})
+    assert repr(name) in assert_passes(later, source).notes[0]
 
 
 def test_a_splitter_that_needs_the_override_gets_it_from_the_file(tmp_path):
@@ -196,4 +200,4 @@ def test_a_splitter_that_needs_the_override_gets_it_from_the_file(tmp_path):
     tokenizer["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [split, tokenizer["pre_tokenizer"]]}
     (source / "tokenizer.json").write_text(json.dumps(tokenizer))
     ggufsmith.convert(source, tmp_path / "m.gguf", "f16", pre_tokenizer="gpt-2")
-    assert_passes(tmp_path / "m.gguf", source)
+    assert "'gpt-2' is taken on trust" in assert_passes(tmp_path / "m.gguf", source).notes[0]

@@ -135,6 +135,10 @@ def swapped(items):
         (T + "tokens", "text", "tokens", "no list of tokens"),
         (T + "merges", swapped, "tokens", "merges[40] is"),
         (T + "token_type", np.ones_like, "tokens", "token_type[0] is 1, not 3"),
+        (T + "pre", "qwen2", "tokens", "pre-tokenizer is 'qwen2'"),
+        (T + "pre", None, "tokens", "pre-tokenizer is 'default'"),
+        (T + "add_bos_token", 0, "tokens", "has the type u32, not bool"),
+        (T + "token_type", lambda kinds: kinds.astype(np.int64), "tokens", "has the type i64[], not i32[]"),
         (T + "add_bos_token", True, "tokens", "add_bos_token is True"),
     ],
 )
@@ -163,6 +167,14 @@ def test_missing_extra_and_misshapen_tensors_are_listed(tmp_path):
         ["blk.0.attn_k.weight", "has", "the"],
         ["extra.weight", "is", "not"],
     ]
+
+
+def test_a_model_whose_tensor_count_was_wiped_is_not_taken_for_a_vocabulary(tmp_path):
+    path, source = converted("llama")
+    content = path.read_bytes()
+    (tmp_path / "m").write_bytes(content[:8] + bytes(8) + content[16:])
+    (problem,) = ggufsmith.verify(tmp_path / "m", source).problems
+    assert "lists no tensors" in problem
 
 
 def test_the_command_exits_1_on_a_mismatch(tmp_path, capsys):

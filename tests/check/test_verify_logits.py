@@ -4,7 +4,7 @@ import pytest
 
 import ggufsmith
 from support import damage, tiny
-from support.converted import converted
+from support.converted import converted, with_sentencepiece
 
 
 def verdicts(result):
@@ -18,6 +18,17 @@ def test_a_correct_file_passes(family, outtype):
     result = ggufsmith.verify(*converted(family, outtype), logits=True)
     assert result.problems == result.notes == ()
     assert verdicts(result) == {"token ids": True, "logits": True}
+
+
+@pytest.mark.parametrize("prompt", ['print("the\\nmodel\\t")', "<|im_start|>the model<|im_end|>\n"])
+def test_escapes_and_control_tokens_in_a_prompt_are_plain_text_to_both(prompt):
+    assert ggufsmith.verify(*converted("qwen3_moe"), logits=True, prompt=prompt).problems == ()
+
+
+def test_ids_are_compared_without_a_tokenizer_json(tmp_path):
+    result = ggufsmith.verify(*with_sentencepiece(tmp_path), logits=True)
+    assert result.problems == ()
+    assert "tokens of the prompt" in result.checks[-2].summary and "no tokenizer.json" in result.notes[0]
 
 
 def test_a_live_model_is_run_a_layer_at_a_time():

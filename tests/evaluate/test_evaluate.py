@@ -15,6 +15,7 @@ from ggufsmith.check import evaluate_running
 from ggufsmith.cli.main import main
 from ggufsmith.errors import SourceError, UsageError
 from support import llama, tiny
+from support.converted import converted, with_sentencepiece, without_padding
 
 CONTEXT = 64
 
@@ -98,11 +99,36 @@ def test_chunks_are_llama_perplexitys(files, source, text):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_an_f32_file_is_its_source(family, text, tmp_path):
-    path = ggufsmith.convert(tiny.checkpoint(family), tmp_path / "f32.gguf", "f32").path
-    score = evaluate(path, tiny.checkpoint(family), text, CONTEXT).scores[0]
+def test_an_f32_file_is_its_source(family, text):
+    score = evaluate(*converted(family), text, CONTEXT).scores[0]
     assert score.mean_divergence.value < 1e-6
     assert score.top_agreement.value == 1
+
+
+def test_a_source_with_no_tokenizer_json(text, tmp_path):
+    assert evaluate(*with_sentencepiece(tmp_path), text, CONTEXT).scores[0].mean_divergence.value < 1e-6
+
+
+def test_a_file_without_the_padding_rows_beside_a_whole_one(text, tmp_path):
+    whole, folder = converted("llama")
+    trimmed = without_padding("llama", tmp_path / "trimmed.gguf")
+    for paths in (trimmed, whole), (whole, trimmed):
+        assert all(score.mean_divergence.value < 1e-6 for score in evaluate(paths, folder, text).scores)
+
+
+def test_activations_that_overflow_an_f16_product_are_reported(text, tmp_path):
+    live = tiny.model("llama")
+    with torch.no_grad():
+        live.model.layers[0].mlp.up_proj.weight *= 1e5
+    f16, bf16 = ggufsmith.convert(tiny.save(live, tmp_path / "source"), tmp_path, "f16,bf16").files
+    bad, good = evaluate([f16.path, bf16.path], tmp_path / "source", text, CONTEXT).scores
+    assert "layer 0" in bad.problem and good.problem is None
+    assert not np.isfinite(llama.logits(f16.path, llama.TEXT, "-ub", 1)[1]).all()
+
+
+def test_a_missing_text_is_refused_before_the_source_is_opened(files, tmp_path):
+    with pytest.raises(SourceError, match=r"absent\.txt is missing"):
+        ggufsmith.evaluate(files["q8_0"], "never opened", text=tmp_path / "absent.txt")
 
 
 def test_results_do_not_depend_on_threads(files, source, text):

@@ -13,6 +13,22 @@ def converted(family, outtype="f32", **options):
     return path, source
 
 
+def without_padding(family, path):
+    """An f32 file that lacks the rows which only pad the embedding and the head."""
+    live = tiny.model(family)
+    live.resize_token_embeddings(len(tiny.tokenizer()))
+    return ggufsmith.convert(live, path, "f32", tokenizer=tiny.tokenizer()).path
+
+
+def with_sentencepiece(folder):
+    """An f32 file, and its source, whose only tokenizer is a tokenizer.model."""
+    from support import vocabularies
+
+    tiny.model("llama", vocab_size=1024, bos_token_id=1).save_pretrained(folder / "source")
+    (folder / "source" / "tokenizer.model").write_bytes(vocabularies.sentencepiece_model())
+    return ggufsmith.convert(folder / "source", folder / "m.gguf", "f32").path, folder / "source"
+
+
 def tensors_in(folder):
     from safetensors.torch import load_file
 
