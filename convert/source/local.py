@@ -20,7 +20,7 @@ class _Descriptor:
 
 
 class LocalFile:
-    """A `ByteFile` that notices when the file is replaced between two reads."""
+    """A `ByteFile` that notices when the file changes while it is in use."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).absolute()
@@ -43,11 +43,16 @@ class LocalFile:
         return self.stamp[0]
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        stamp = self.stamp
         try:
             descriptor = self._descriptor.get(self._open, _OPEN_FILES, 1)
             count = system.read_at(descriptor.fd, buffer, offset)
+            # After the read, so that no byte of a file that is overwritten in place gets through.
+            unchanged = _stamp_of(os.fstat(descriptor.fd)) == stamp
         except OSError as error:
             raise SourceError(f"cannot read {self.path}: {error}") from error
+        if not unchanged:
+            raise SourceError(f"{self.path} changed while it was in use; run again when it is complete")
         if count < buffer.nbytes:
             raise SourceError(
                 f"{self.path} is truncated: it ends before byte {offset + buffer.nbytes:,}; "
@@ -65,10 +70,7 @@ class LocalFile:
         self._descriptor.drop()
 
     def _open(self) -> _Descriptor:
-        descriptor = _Descriptor(self.path)
-        if _stamp_of(os.fstat(descriptor.fd)) != self.stamp:
-            raise SourceError(f"{self.path} changed while it was in use; run again when it is complete")
-        return descriptor
+        return _Descriptor(self.path)
 
 
 def _stamp_of(status: os.stat_result) -> tuple[int, int]:

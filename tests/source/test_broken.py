@@ -271,3 +271,14 @@ def test_a_file_that_changes_after_planning_is_not_read(tmp_path):
     change_weights(folder, {QUERY: None})
     with pytest.raises(SourceError, match="changed while it was in use"):
         banded(pickle.loads(sent_to_a_worker))
+
+
+def test_a_file_that_is_overwritten_while_open_is_not_read(tmp_path):
+    folder = copied(tiny.checkpoint("llama"), tmp_path)
+    tensor = open_checkpoint(folder, notes=[]).tensors[NORM]
+    banded(tensor)
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(bytes(4))
+    with pytest.raises(SourceError, match="changed while it was in use"):
+        banded(tensor)
