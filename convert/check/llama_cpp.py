@@ -18,6 +18,8 @@ _PROGRAM = "llama-results"
 # Flash attention and an f16 cache would each add an error of their own.
 _EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
 _QUOTED_LINES = 3
+_OUT_OF_ROOM = "GGML_ASSERT(obj_new)"
+_LENGTHENINGS = 3
 
 
 class EngineRefusal(Exception):
@@ -37,8 +39,25 @@ def find_program() -> str:
     return found
 
 
-def engine_logits(path: Path, text: str, context: int, threads: int) -> tuple[list[int], NDArray[np.float32]]:
-    """The text's token ids, and the logits after each. `context` must be enough for them."""
+def engine_logits(path: Path, text: str, threads: int) -> tuple[str, list[int], NDArray[np.float32]]:
+    """The text as it was run, its token ids, and the logits after each.
+
+    llama-results leaves no room for padding its arrays to 16 bytes, so with an odd vocabulary size it aborts on
+    some numbers of tokens. The text is then made a word longer.
+    """
+    for _ in range(_LENGTHENINGS):
+        try:
+            return text, *_results(path, text, threads)
+        except EngineRefusal as refusal:
+            if _OUT_OF_ROOM not in str(refusal):
+                raise
+        text += " a"
+    return text, *_results(path, text, threads)
+
+
+def _results(path: Path, text: str, threads: int) -> tuple[list[int], NDArray[np.float32]]:
+    # A token holds a byte at least, but SentencePiece spells a space in three.
+    context = 3 * len(text.encode()) + 16
     program = find_program()
     with tempfile.TemporaryDirectory(prefix="ggufsmith-", ignore_cleanup_errors=True) as folder:
         prompt, results = Path(folder, "prompt.txt"), Path(folder, "results.gguf")

@@ -68,8 +68,7 @@ def check_logits(
     report = progress or (lambda _: None)
     report(Progress("Comparing logits", 0, 2, "runs"))
     try:
-        # A token holds a byte at least, but SentencePiece spells a space in three.
-        ids, logits = llama_cpp.engine_logits(opened.paths[0], text, 3 * len(text.encode()) + 16, threads)
+        text, ids, logits = llama_cpp.engine_logits(opened.paths[0], text, threads)
     except llama_cpp.EngineRefusal as refusal:
         return [Check(name="logits", summary="", problems=(f"llama.cpp could not run the file: {refusal}",))]
     trained = model.metadata.get(f"{model.architecture}.context_length")

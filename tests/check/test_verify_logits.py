@@ -25,6 +25,12 @@ def test_escapes_and_control_tokens_in_a_prompt_are_plain_text_to_both(prompt):
     assert ggufsmith.verify(*converted("qwen3_moe"), logits=True, prompt=prompt).problems == ()
 
 
+@pytest.mark.parametrize("words", range(4))
+def test_an_odd_vocabulary_size_passes_with_any_number_of_tokens(words):
+    files = converted("llama", vocab_size=1027)
+    assert ggufsmith.verify(*files, logits=True, prompt="the model" + " the" * words).problems == ()
+
+
 def test_ids_are_compared_without_a_tokenizer_json(tmp_path):
     result = ggufsmith.verify(*with_sentencepiece(tmp_path), logits=True)
     assert result.problems == ()
