@@ -72,12 +72,12 @@ def _tensor_problems(declared: Declared, shapes: Shapes) -> list[str]:
     for name, view in declared.tensors.items():
         if name not in shapes:
             problems.append(f"tensor {name} is missing")
-        elif _significant(shapes[name]) != _significant(view.shape):
+        elif significant_axes(shapes[name]) != significant_axes(view.shape):
             problems.append(f"tensor {name} has shape {list(shapes[name])}, not {list(view.shape)}")
     return problems
 
 
-def _significant(shape: tuple[int, ...]) -> tuple[int, ...]:
+def significant_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     """ggml drops leading axes of length 1 when it writes a file."""
     return tuple(shape[next((axis for axis, size in enumerate(shape) if size != 1), len(shape)) :])
 

@@ -72,6 +72,7 @@ def load_model(
     vocab_only: bool = False,
     mtp: bool = True,
     fuse_gate_up_exps: bool = False,
+    for_sizes: bool = False,
     progress: ProgressCallback | None = None,
 ) -> Model:
     """Reads a checkpoint's headers and small files, and raises all that is wrong with them together."""
@@ -112,7 +113,7 @@ def load_model(
         # As in transformers, a stored head is tied only if it equals the embedding.
         head, embedding = declared.stored_tie
         settled = checkpoint.config
-        if reading.same_values(checkpoint.tensors[head], checkpoint.tensors[embedding]):
+        if reading.same_values(checkpoint.tensors[head], checkpoint.tensors[embedding], glance=for_sizes):
             del shapes[head]
         else:
             settled = untied(settled)

@@ -44,14 +44,14 @@ def read_f32(
     return _widened(read(view, stored, box, scratch))
 
 
-def same_values(first: Stored, second: Stored) -> bool:
-    """Stops at the first tile that differs."""
+def same_values(first: Stored, second: Stored, *, glance: bool = False) -> bool:
+    """Stops at the first tile that differs. A `glance` trusts the first tile."""
     if first is second or first.shape != second.shape:
         return first is second
     view = Source("tensor", first.shape)
     return all(
         np.array_equal(read_f32(view, {view.name: first}, box), read_f32(view, {view.name: second}, box))
-        for box in tiles(view)
+        for box in itertools.islice(tiles(view), 1 if glance else None)
     )
 
 

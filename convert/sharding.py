@@ -13,6 +13,7 @@ from ggufsmith.archs.cuts import Cut, Segment
 from ggufsmith.archs.view import Shape, View, concat
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError
 from ggufsmith.quant import formats, q8align
+from ggufsmith.quant.recipes.rules import is_routed
 
 if TYPE_CHECKING:
     from ggufsmith.model import Model
@@ -60,11 +61,6 @@ def read_rank(metadata: Mapping[str, object], about: object = "the file") -> Ran
     if version < 1 or not (0 <= tp_rank < tp and 0 <= ep_rank < ep):
         raise SourceError(f"{about} is damaged: its {KEY_PREFIX}* keys name no rank. Convert it again.")
     return Rank(tp, ep, tp_rank, ep_rank)
-
-
-def is_routed(name: str) -> bool:
-    """Whether a tensor's first axis counts routed experts."""
-    return name.endswith(("_exps.weight", "_exps.bias"))
 
 
 def rank_view(name: str, view: View, cut: Cut | None, rank: Rank) -> View:

@@ -26,6 +26,9 @@ _FAULT_NON_FINITE = 1
 def simd_path() -> str:
     """The code path in use: the best one, unless the environment names another."""
     path = os.environ.get(SIMD_VARIABLE) or SIMD_PATHS[0]
+    # The engine's two further Arm paths, for which the packers have nothing beyond NEON.
+    if path in ("sdot", "smmla") and "neon" in SIMD_PATHS:
+        return "neon"
     if path not in SIMD_PATHS:
         raise QuantError(f"{SIMD_VARIABLE} is {path!r}; unset it, or use {' or '.join(SIMD_PATHS)}")
     return path

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ggufsmith import sharding
+from ggufsmith.archs.reverse import significant_axes
 from ggufsmith.archs.view import View
 from ggufsmith.check.bounds import Rounding, rounding_of
 from ggufsmith.check.hyperparameters import check_hyperparameters
@@ -167,16 +168,11 @@ def paired(opened: GgufFile, views: Mapping[str, View]) -> tuple[list[Pair], tup
         view = views.get(name)
         if view is None:
             problems.append(f"{name} is not in the source")
-        elif _significant(tensor.shape) != _significant(view.shape):
+        elif significant_axes(tensor.shape) != significant_axes(view.shape):
             problems.append(f"{name} has the shape {list(tensor.shape)}, not {list(view.shape)}")
         else:
             pairs.append(Pair(name, tensor, view))
     return pairs, tuple(problems)
-
-
-def _significant(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """ggml drops leading axes of length 1 when it writes a file."""
-    return _significant(shape[1:]) if shape[:1] == (1,) else shape
 
 
 def _summary(pairs: list[Pair], tensors: list[TensorCheck], rounding: Rounding) -> str:

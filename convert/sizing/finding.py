@@ -68,7 +68,7 @@ def _read(place: str, revision: str | None, mtp: bool, *, remote: bool) -> Found
     name = described.hub_id or described.name
     if not (place.endswith(".json") and os.path.isfile(place)):
         try:
-            model = load_model(place, revision=revision, remote=remote, mtp=mtp)
+            model = load_model(place, revision=revision, remote=remote, mtp=mtp, for_sizes=True)
         except GgufsmithError as error:
             notes.append(f"Only the config was used, and a conversion would stop: {error.problems[0]}")
         else:

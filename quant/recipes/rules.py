@@ -38,6 +38,7 @@ def layer_of(name: str) -> int:
 
 
 def is_routed(name: str) -> bool:
+    """Whether a tensor's first axis counts routed experts."""
     return "_exps." in name or "_chexps." in name
 
 
