@@ -1,4 +1,4 @@
-"""Runs the tests marked `kernels` against extensions built with the address and undefined-behaviour sanitizers.
+"""Runs the tests marked `kernels` with the C code under the address and undefined-behaviour sanitizers.
 
     python tools/sanitize.py [pytest's arguments]
 

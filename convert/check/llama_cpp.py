@@ -42,8 +42,8 @@ def find_program() -> str:
 def engine_logits(path: Path, text: str, threads: int) -> tuple[str, list[int], NDArray[np.float32]]:
     """The text as it was run, its token ids, and the logits after each.
 
-    llama-results leaves no room for padding its arrays to 16 bytes, so with an odd vocabulary size it aborts on
-    some numbers of tokens. The text is then made a word longer.
+    llama-results leaves no room for padding its arrays to 16 bytes, so with an odd vocabulary size it aborts
+    on some numbers of tokens. The text is then made a word longer.
     """
     for _ in range(_LENGTHENINGS):
         try:
