@@ -56,8 +56,8 @@ def _recover_as(known: Architecture, file: FileFacts) -> tuple[Architecture, dic
     try:
         declared = declare_like(known, config, file.shapes)
     except ArchitectureError as failure:
-        problems = (str(problem).replace("config.json", "the file's metadata") for problem in failure.args)
-        raise type(failure)(*problems) from None
+        reworded = (str(problem).replace("config.json", "the file's metadata") for problem in failure.args)
+        raise type(failure)(*reworded) from None
     if problems := _tensor_problems(declared, file.shapes):
         raise Mismatch(*problems[:_SHOWN], *[f"and {len(problems) - _SHOWN} more"] * (len(problems) > _SHOWN))
     return known, config, file.lost + _lost_keys(declared, file)

@@ -30,7 +30,8 @@ def surveyed_chunks(ids: NDArray[np.int64]) -> NDArray[np.int64]:
     """Chunks from all over the text."""
     tokens = min(max(_LEAST_TOKENS, ids.size // _SHARE_OF_TEXT), _MOST_TOKENS)
     count = min(len(ids), max(1, tokens // ids.shape[1]))
-    return ids.take(np.arange(count) * len(ids) // count, axis=0)
+    chunks: NDArray[np.int64] = ids[np.arange(count) * len(ids) // count]
+    return chunks
 
 
 class Surveyor:
