@@ -152,7 +152,7 @@ class Backward:
 
     def _project(self, weights: dict[str, Any], piece: Any) -> tuple[Any, Any]:
         leaf = piece.clone().requires_grad_()
-        with Products(weights, Listener()):
+        with Products(weights, Listener(), self._stream.skeleton.multiply):
             # The calling thread may have replaced the head's `forward` just now.
             head = self._stream.skeleton.head
             return leaf, type(head).forward(head, leaf)
@@ -177,7 +177,7 @@ class Backward:
     def _build(self, layer: Any, weights: dict[str, Any], graph: _Graph) -> None:
         graph.args = (graph.args[0].detach().requires_grad_(), *graph.args[1:])
         self._current.graph = graph
-        with Products(weights, graph.tracer):
+        with Products(weights, graph.tracer, self._stream.skeleton.multiply):
             graph.roots = [hidden_of(layer(*graph.args, **graph.kwargs))]
         del self._current.graph
         if graph.routed:

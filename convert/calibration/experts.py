@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ggufsmith.calibration.products import Listener, Products
+from ggufsmith.calibration.products import Listener, Multiply, Products
 from ggufsmith.calibration.skeleton import Skeleton, assign
 from ggufsmith.errors import UnsupportedError
 from ggufsmith.quant.recipes.rules import is_routed
@@ -32,15 +32,16 @@ class Routing:
 class Expert:
     """A copy of the experts' module that holds only one of them."""
 
-    def __init__(self, index: int, module: Any, weights: dict[str, Any]) -> None:
+    def __init__(self, index: int, module: Any, weights: dict[str, Any], multiply: Multiply) -> None:
         self.index = index
         self.weights = weights
         self._module = module
+        self._multiply = multiply
 
     def __call__(self, hidden: Any, listener: Listener) -> Any:
         """The output for these tokens, before any routing weight."""
         first = torch.zeros((len(hidden), 1), dtype=torch.long, device=hidden.device)
-        with Products(self.weights, listener):
+        with Products(self.weights, listener, self._multiply):
             outputs = type(self._module).forward(self._module, hidden, first, hidden.new_ones(len(hidden), 1))
         return outputs.reshape(hidden.shape)
 
@@ -63,7 +64,7 @@ class RoutedExperts:
             step = self._skeleton.views[name].shape[0] // self.count
             weights[name] = self._skeleton.read(name, index * step, (index + 1) * step)
             assign(module, local_name, weights[name])
-        return Expert(index, module, weights)
+        return Expert(index, module, weights, self._skeleton.multiply)
 
 
 def token_runs(count: int) -> list[slice]:

@@ -11,11 +11,11 @@ from ggufsmith.quant.feedback.grids import Floats
 # Rows pass errors to each other within runs of this length.
 COUPLED_ROWS = 1024
 _HEAVY_TOKENS = 32
-# Chance correlations are shrunk by this factor, and no row is taken to be free.
-_TRUST = 2 / 3
+# Chance correlations are shrunk by the better of these factors, and no row is taken to be free.
+_TRUSTS = (1 / 3, 2 / 3)
 _ROW_DAMPING = 0.04
 # Coupling is kept only if it cuts the loss of tokens that it was not fitted to below this share.
-_WORTHWHILE = 0.9
+_WORTHWHILE = 0.98
 
 
 class Guide(NamedTuple):
@@ -63,16 +63,19 @@ def _coupling(gradients: Floats) -> Floats | None:
     hessian = fitting.T @ fitting
     if not typical(hessian.diagonal()):
         return None
-    made = row_factor(_shrunk(hessian))
-    # Independent residuals leave errors of `inverse(shares) @ residuals`.
-    after = np.linalg.solve(made.shares.T, judging[:, made.order].T)
-    if not _energy(after) < _WORTHWHILE * _energy(judging):
+    loss, trust = min((_loss(judging, row_factor(_shrunk(hessian, trust))), trust) for trust in _TRUSTS)
+    if not loss < _WORTHWHILE * _energy(judging):
         return None
-    return _shrunk(hessian + judging.T @ judging)
+    return _shrunk(hessian + judging.T @ judging, trust)
 
 
-def _shrunk(hessian: Floats) -> Floats:
-    shrunk = hessian * np.float32(_TRUST)
+def _loss(gradients: Floats, rows: Factor) -> float:
+    """Independent residuals leave errors of `inverse(shares) @ residuals`."""
+    return _energy(np.linalg.solve(rows.shares.T, gradients[:, rows.order].T))
+
+
+def _shrunk(hessian: Floats, trust: float) -> Floats:
+    shrunk = hessian * np.float32(trust)
     np.fill_diagonal(shrunk, hessian.diagonal())
     return shrunk
 

@@ -172,7 +172,7 @@ class LayerStream:
     def _enter(self, layer: Any, weights: dict[str, Any], visit: _Visit) -> _Visit:
         self._current.visit = visit
         try:
-            with Products(weights, visit.listener):
+            with Products(weights, visit.listener, self.skeleton.multiply):
                 visit.result = layer(*visit.args, **visit.kwargs)
         except _Stopped:
             self._check_finite(visit.routed[0])

@@ -1,5 +1,6 @@
 """Catches every product with a weight while transformers' code runs, whichever call makes it."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,11 @@ import torch
 from torch.nn import functional
 
 _MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+_LEAST_ROUGH_WEIGHTS = 1 << 16
+# torch compiles and keeps a kernel for every shape, so rows are padded to few shapes.
+_ROUGH_ROWS = 64
+
+Multiply = Callable[[Any, Any], Any]
 
 
 class Listener:
@@ -35,22 +41,38 @@ def multiply(left: Any, right: Any) -> Any:
     return product
 
 
+def multiply_roughly(left: Any, right: Any) -> Any:
+    """In bf16, as models are trained, on a CPU that has instructions for it. That is twice as fast."""
+    if left.device.type != "cpu" or right.numel() < _LEAST_ROUGH_WEIGHTS or not _has_bf16():
+        return multiply(left, right)
+    padded = torch.zeros(-(-len(left) // _ROUGH_ROWS) * _ROUGH_ROWS, left.shape[1], dtype=torch.bfloat16)
+    padded[: len(left)] = left.detach()
+    return (padded @ right.detach().bfloat16())[: len(left)].float()
+
+
+@functools.cache
+def _has_bf16() -> bool:
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(capabilities.get("avx512_bf16") and torch.backends.mkldnn.is_available())
+
+
 class _Product(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(context: Any, inputs: Any, matrix: Any) -> Any:
-        context.matrix = matrix
-        return multiply(inputs, matrix)
+    def forward(context: Any, inputs: Any, matrix: Any, product: Multiply) -> Any:
+        context.matrix, context.product = matrix, product
+        return product(inputs, matrix)
 
     @staticmethod
-    def backward(context: Any, gradient: Any) -> tuple[Any, None]:
-        return multiply(gradient, context.matrix.T), None
+    def backward(context: Any, gradient: Any) -> tuple[Any, None, None]:
+        return context.product(gradient, context.matrix.T), None, None
 
 
 class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """A context in which the listener hears of this thread's products with `weights` or parts of them."""
 
-    def __init__(self, weights: Mapping[str, Any], listener: Listener) -> None:
+    def __init__(self, weights: Mapping[str, Any], listener: Listener, product: Multiply) -> None:
         super().__init__()
+        self._multiply = product
         self._names = {tensor.untyped_storage().data_ptr(): name for name, tensor in weights.items()}
         self._listener = listener
 
@@ -75,7 +97,8 @@ class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         name = self._names[matrix.untyped_storage().data_ptr()]
         inputs = self._listener.inputs(name, inputs, matrix.stride(0) == 1)
         flat = inputs.reshape(-1, len(matrix))
-        outputs = _Product.apply(flat, matrix) if flat.requires_grad else multiply(flat, matrix)
+        product = self._multiply
+        outputs = _Product.apply(flat, matrix, product) if flat.requires_grad else product(flat, matrix)
         if bias is not None:
             outputs = outputs + bias
         self._listener.outputs(name, inputs, outputs)

@@ -110,7 +110,7 @@ class _Jobs:
         scarcity = len(statistic.moments) / statistic.effective_tokens
         if is_routed(statistic.feed.tensors[0]):
             # An expert's tokens come in runs from a few topics, so they tell less than their number suggests.
-            return 0.12 + 0.8 * scarcity
+            return 0.16 + scarcity
         lookup = self._survey.lookup_share if statistic.feed.tensors == (EMBEDDING,) else 0
         return 0.01 + 0.3 * scarcity + lookup
 

@@ -17,6 +17,7 @@ import transformers
 from ggufsmith import reading
 from ggufsmith.archs.inverse import invert
 from ggufsmith.archs.view import Derived, Joined, Source, View
+from ggufsmith.calibration.products import Multiply, multiply
 from ggufsmith.calibration.solving import HEAD
 from ggufsmith.calibration.text import quietly
 from ggufsmith.errors import UnsupportedError, UsageError, WeightError, reported_as
@@ -26,10 +27,11 @@ from ggufsmith.model import Model, declared_model
 class Skeleton:
     """Parameters are named as in the live model's `state_dict`."""
 
-    def __init__(self, model: Model, device: str) -> None:
+    def __init__(self, model: Model, device: str, product: Multiply = multiply) -> None:
         if model.checkpoint is None:
             raise UsageError("running a model needs its Hugging Face checkpoint; a GGUF is not enough")
         self.model = model
+        self.multiply = product
         self.device = _checked_device(device)
         with torch.inference_mode(False):
             self.module = _empty_model(model, self.device)

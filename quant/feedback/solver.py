@@ -143,7 +143,7 @@ def _coupled_bands(weights: Floats, factor: Factor, type: str, rows: Factor) -> 
     for start in range(0, len(weights), _feedback.LANES):
         band = slice(start, start + _feedback.LANES)
         # Rows of one band are rounded at once, so what they would pass among themselves is taken out.
-        shift = np.linalg.solve(rows.shares[band, band], rows.shares[band, :start]) @ errors[:start]
+        shift = np.linalg.inv(rows.shares[band, band]) @ (rows.shares[band, :start] @ errors[:start])
         rounded, own = _round_rows(weights[rows.order[band]] + shift, factor, type)
         errors[band] = own[places].T - shift
         yield rounded

@@ -13,6 +13,7 @@ from ggufsmith.calibration.backward import Backward
 from ggufsmith.calibration.feeds import Wiring
 from ggufsmith.calibration.live import LayerStream
 from ggufsmith.calibration.moments import Moments
+from ggufsmith.calibration.products import multiply_roughly
 from ggufsmith.calibration.skeleton import Skeleton
 from ggufsmith.calibration.statistics import ENOUGH_TOKENS, layer_statistics
 from ggufsmith.calibration.workers import workers
@@ -151,3 +152,12 @@ def test_gradients_layer_by_layer_are_those_of_the_whole_model(family, tmp_path)
     torch.nn.functional.cross_entropy(logits, drawn[:, 0], reduction="sum").backward()
     expected = embedding.weight.grad[np.unique(ids)]
     assert (ours - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 100])
+def test_a_rough_product_is_within_bf16s_rounding(tokens):
+    seeded = torch.Generator().manual_seed(0)
+    left, right = torch.randn(tokens, 256, generator=seeded), torch.randn(320, 256, generator=seeded).T
+    rough, exact = multiply_roughly(left, right), left @ right
+    assert (rough.shape, rough.dtype) == (exact.shape, exact.dtype)
+    assert (rough - exact).norm() < 2**-7 * exact.norm()
