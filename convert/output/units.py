@@ -15,6 +15,7 @@ Position = tuple[int, int]
 
 _PANEL_BYTES = 72_000_000
 _WIDEST_BLOCK = 256
+_MOST_WAITING_THREADS = 8
 # A tile as it is read, decoded to f32 and packed, with room for a decoder's temporaries.
 _BUFFER_BYTES_PER_THREAD = 16 * reading.TILE_ELEMENTS
 
@@ -42,10 +43,12 @@ class Unit(NamedTuple):
 
 
 def limits_for(threads: int | None, max_memory: int | None, output_bytes: int) -> Limits:
-    threads = threads or system.usable_cores()
+    # A short run's files are worth keeping in the cache. A long one's would only push other things out.
+    long_run = output_bytes > (system.available_memory() or 0) // 4
+    cores = system.usable_cores()
+    # A long run reads from the disk, so some threads are always waiting for it.
+    threads = threads or cores + (min(cores, _MOST_WAITING_THREADS) if long_run else 0)
     if max_memory is None:
-        # A short run's files are worth keeping in the cache. A long one's would only push other things out.
-        long_run = output_bytes > (system.available_memory() or 0) // 4
         return Limits(threads, _PANEL_BYTES, 128_000_000, long_run)
     least = 3 * _BUFFER_BYTES_PER_THREAD
     if max_memory < least:
