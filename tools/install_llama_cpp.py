@@ -5,6 +5,7 @@ py-rattler, the conda project's own library, does the work that conda would.
 
 import argparse
 import asyncio
+import os
 from pathlib import Path
 
 import rattler
@@ -24,6 +25,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="the programs land in its bin folder")
     asyncio.run(install(parser.parse_args().prefix.absolute()))
+    # One of rattler's threads can crash the interpreter while it shuts down.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ ARM_TOOLS = {
 def run(*command: str | Path) -> None:
     print("+", *command, flush=True)
     if code := subprocess.run(command, cwd=ROOT, check=False).returncode:
-        sys.exit(code)
+        sys.exit(f"That command ended with status {code}.")
 
 
 def install_arm_tools() -> None:
@@ -63,6 +63,8 @@ def main() -> None:
     install_python_packages()
     install_llama_cpp()
     os.environ["PATH"] = f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}"
+    # Tiny models gain nothing from torch's threads, which spin when tests run side by side.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     run(PYTHON, "-m", "pytest", *sys.argv[1:])
 
 
