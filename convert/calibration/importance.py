@@ -80,10 +80,11 @@ def calibrate(
     atomic.require_space(
         path, sum(4 * view.size // view.shape[-2] for view in model.tensors.values() if len(view.shape) > 1)
     )
+    from ggufsmith.calibration.products import multiply
     from ggufsmith.calibration.session import Session, streaming
 
     notes: list[str] = []
-    session = Session(model, settings, threads, progress, notes)
+    session = Session(model, settings, threads, progress, notes, multiply)
     ids = session.ids
     with streaming(session.skeleton, ids, threads, hessians=False) as stream:
         entries, counts = _gathered(stream, expert_coverage, progress)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ggufsmith import system
 from ggufsmith.calibration.experts import routed_experts
 from ggufsmith.calibration.live import LayerStream
-from ggufsmith.calibration.products import multiply_roughly
+from ggufsmith.calibration.products import Multiply, multiply_roughly
 from ggufsmith.calibration.sensitivity import Surveyor, surveyed_chunks
 from ggufsmith.calibration.settings import CalibrationSettings
 from ggufsmith.calibration.skeleton import Skeleton
@@ -39,6 +39,7 @@ class Session:
         threads: int | None,
         progress: ProgressCallback | None,
         notes: list[str],
+        product: Multiply = multiply_roughly,
     ) -> None:
         self.settings = settings
         self.notes = notes
@@ -46,7 +47,7 @@ class Session:
         context = min(settings.context, model_count(model, "context_length") or settings.context)
         files = tokenizer_files_of(model)
         self.ids = load_tokens(settings.text, files, tokens=settings.tokens, context=context, notes=notes)
-        self.skeleton = Skeleton(model, settings.device, multiply_roughly)
+        self.skeleton = Skeleton(model, settings.device, product)
         self.threads = threads
 
     def fingerprint(self, *more: object) -> str:

@@ -5,6 +5,7 @@ With `replace:N` in place of N, only renames are counted.
 
 import itertools
 import os
+import signal
 import sys
 
 from ggufsmith import system
@@ -15,16 +16,18 @@ from ggufsmith.output import ledger
 RECORD_EVERY_BYTES, MAX_UNRECORDED_BYTES = 500_000, 2_000_000
 
 
-def counted(call, calls, fatal, signal):
+def counted(call, calls, fatal, sent):
     def wrapper(*arguments):
         if next(calls) == fatal:
-            os.kill(os.getpid(), signal)
+            os.kill(os.getpid(), sent)
         return call(*arguments)
 
     return wrapper
 
 
 if __name__ == "__main__":
+    # A shell's background jobs start with interrupts ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     ledger.RECORD_EVERY_BYTES, ledger.MAX_UNRECORDED_BYTES = RECORD_EVERY_BYTES, MAX_UNRECORDED_BYTES
     calls = itertools.count()
     only, _, fatal = sys.argv[1].rpartition(":")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.errors import SourceError
+from ggufsmith.errors import WeightError
 from ggufsmith.quant import _lookup, codec
 from ggufsmith.scratch import Scratch
 from ggufsmith.source.elements import Floats, byte_values, row_count, row_length, to_floats
@@ -70,7 +70,7 @@ class IndexedGrid(Grid):
         if np.array_equal(groups, np.arange(len(groups)) // run):
             return numbers, run
         if groups.min() < 0 or groups.max() >= numbers.shape[1]:
-            raise SourceError(f"tensor {self._name} names a group that has no scale; {AGAIN}")
+            raise WeightError(f"tensor {self._name} names a group that has no scale; {AGAIN}")
         spread = scratch.empty((len(numbers), len(groups)), np.float32)
         return numbers.take(groups, axis=1, out=spread, mode="clip"), 1
 
