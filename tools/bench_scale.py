@@ -84,6 +84,14 @@ def headers(args: argparse.Namespace, scratch: Path) -> None:
     print(f"{count} tensors planned in {cost.seconds:.2f} s and {cost.peak_bytes / 1e6:.0f} MB")
 
 
+def calibration(args: argparse.Namespace, scratch: Path) -> None:
+    """The memory that calibrating one layer of Qwen3-30B-A3B takes."""
+    model = checkpoint(scratch, "qwen3-30b-a3b", num_hidden_layers=1)
+    output = ("--outtype", "q4_0", "--outfile", scratch / "model.gguf")
+    cost = measure((*CONVERT, model, *output, "--calibration", args.text))
+    print(f"one layer calibrated in {cost.seconds:.0f} s and {cost.peak_bytes / 1e6:.0f} MB")
+
+
 def kills(args: argparse.Namespace, scratch: Path) -> None:
     """Kills a real conversion at seeded times, and counts the output that the next run has to write again."""
     output = scratch / "model.gguf"
@@ -122,16 +130,19 @@ def filled_bytes(path: Path, piece: int = 1 << 16) -> int:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (dbrx, growth, headers, kills)}
+    cases = {case.__name__: case for case in (dbrx, growth, headers, calibration, kills)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--model", type=Path, help="a real checkpoint's folder, for dbrx and kills")
+    parser.add_argument("--text", type=Path, help="for calibration")
     parser.add_argument("--layers", type=int, default=48, help="for growth; 48 needs 80 GB of disk")
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--scratch", type=Path, default=Path())
     args = parser.parse_args()
     if args.case in ("dbrx", "kills") and not args.model:
         parser.error(f"{args.case} needs --model")
+    if args.case == "calibration" and not args.text:
+        parser.error("calibration needs --text")
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
         cases[args.case](args, Path(scratch))
 
