@@ -52,7 +52,7 @@ def multiply_roughly(left: Any, right: Any) -> Any:
 
 @functools.cache
 def _has_bf16() -> bool:
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(capabilities.get("avx512_bf16") and torch.backends.mkldnn.is_available())
 
 
