@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ggufsmith.archs.cuts import Cut
-from ggufsmith.archs.ledger import Ledger
+from ggufsmith.archs.tensor_usage import Ledger
 from ggufsmith.archs.view import View
 
 

@@ -9,8 +9,8 @@ from ggufsmith.archs.builder import Builder
 from ggufsmith.archs.config import Config, Hparams
 from ggufsmith.archs.cuts import Cut
 from ggufsmith.archs.errors import Mismatch, Refused
-from ggufsmith.archs.ledger import Ledger, Shapes
 from ggufsmith.archs.settings import Setting
+from ggufsmith.archs.tensor_usage import Ledger, Shapes
 from ggufsmith.archs.view import View
 
 Describe = Callable[[Hparams, Builder], None]

@@ -1,15 +1,19 @@
-from .api import convert, plan
-from .arrays import dequantize, quantize
+from .base.progress import Progress
 from .calibration.coverage import ExpertCoverage
-from .calibration.importance import Calibration, calibrate
-from .check.evaluate import evaluate
-from .check.evaluate_results import Evaluation, Measurement, Score
-from .check.inspection import GroupSummary, Inspection, TensorSummary, inspect
-from .check.restoring import RestoreResult, restore
-from .check.results import Check, TensorCheck, Verification
-from .check.verification import verify
-from .editing import EditResult, MetadataChange, edit
-from .engine import Engine, ExpertWeights, load_engine
+from .commands.calibrate import Calibration, calibrate
+from .commands.convert import convert, plan
+from .commands.edit import EditResult, MetadataChange, edit
+from .commands.estimate import estimate
+from .commands.estimate.estimates import Estimate, RankMatrix, Sharding, SizeEstimate
+from .commands.evaluate import evaluate
+from .commands.evaluate.scores import Evaluation, Measurement, Score
+from .commands.inspect import GroupSummary, Inspection, TensorSummary, inspect
+from .commands.quantize import dequantize, quantize
+from .commands.quantize_file import quantize_file
+from .commands.restore import RestoreResult, restore
+from .commands.verify import verify
+from .commands.verify.verdict import Check, TensorCheck, Verification
+from .engine.serving import Engine, ExpertWeights, load_engine
 from .errors import (
     GgufsmithError,
     NetworkError,
@@ -19,12 +23,8 @@ from .errors import (
     UsageError,
     WeightError,
 )
-from .plans import Plan, PlannedFile, PlannedTensor, Result
-from .progress import Progress
-from .requantizing import quantize_file
-from .sharding import Rank
-from .sizing.estimating import estimate
-from .sizing.results import Estimate, RankMatrix, Sharding, SizeEstimate
+from .model.sharding import Rank
+from .planning.plans import Plan, PlannedFile, PlannedTensor, Result
 
 __version__: str
 __all__ = [

@@ -16,7 +16,7 @@ from bench_quality import FIGURES, figures, perplexity_log
 from measuring import CONVERT, Command, Cost, measure
 
 from ggufsmith.cli.console import table
-from ggufsmith.imatrix_files import open_imatrix
+from ggufsmith.gguf_io.imatrix_files import open_imatrix
 
 CONTEXT = 512
 # Q4_0 is compared with every matrix in that one type.

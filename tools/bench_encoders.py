@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.base.scratch import Scratch
 from ggufsmith.quant import codec, formats
-from ggufsmith.scratch import Scratch
-from ggufsmith.source.gguf import open_gguf
+from ggufsmith.source.gguf_file import open_gguf
 
 Floats = NDArray[np.float32]
 

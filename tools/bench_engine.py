@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 from engine_peers import Floats, Ggml, LayerCall, Memory, transformers_layer
 
-from ggufsmith import header, system
-from ggufsmith.engine import Engine, load_engine
-from ggufsmith.output.planes import planes
+from ggufsmith.base import system
+from ggufsmith.engine.serving import Engine, load_engine
+from ggufsmith.gguf_io import header
+from ggufsmith.gguf_io.planes import planes
 from ggufsmith.quant import q8align
 from ggufsmith.quant.engine.routing import Routing
 from ggufsmith.quant.engine.weights import PAIRS, pack_experts

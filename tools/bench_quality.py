@@ -13,7 +13,7 @@ from pathlib import Path
 
 import ggufsmith
 from ggufsmith.cli.console import table
-from ggufsmith.source.gguf import open_gguf
+from ggufsmith.source.gguf_file import open_gguf
 
 FIGURES = {
     "mean KLD": r"Mean +KLD: +([\d.]+ ± +[\d.]+)",

@@ -14,13 +14,13 @@ from typing import Any
 
 from measuring import CONVERT, measure, warm, weight_files
 
-from ggufsmith import system
+from ggufsmith.base import system
 
 
 def synthesize(folder: Path, name: str, changes: dict[str, Any], headers_only: bool) -> None:
     from synthetic import write_checkpoint
 
-    from ggufsmith.sizing import catalogue
+    from ggufsmith.commands.estimate import catalogue
 
     entry = catalogue.find(name)
     assert entry

@@ -19,7 +19,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 import ggufsmith
-from ggufsmith.header import read_header
+from ggufsmith.gguf_io.header import read_header
 from ggufsmith.vocab.export import tokenizer_files
 
 NAMES = ("qwen2", "llama-bpe", "gpt-2", "deepseek-coder", "llama-spm")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.engine import ExpertWeights
+from ggufsmith.engine.serving import ExpertWeights
 from ggufsmith.quant import formats
 
 Floats = NDArray[np.float32]

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ggufsmith.engine import load_engine
+from ggufsmith.engine.serving import load_engine
 
 
 def losses(model: Any, windows: list[list[int]]) -> NDArray[np.float64]:

@@ -157,7 +157,7 @@ def safetensors_seeds() -> Iterator[bytes]:
 def gguf_seeds() -> Iterator[bytes]:
     import numpy as np
 
-    from ggufsmith.header import alignment_of, encode_header, lay_out
+    from ggufsmith.gguf_io.header import alignment_of, encode_header, lay_out
     from ggufsmith.quant import formats, q8align
 
     def gguf(

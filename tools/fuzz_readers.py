@@ -26,14 +26,13 @@ READERS = ("safetensors", "gguf", "config")
 def reader_for(name: str, folder: Path) -> Callable[[bytes], None]:
     with atheris.instrument_imports(include=["ggufsmith"]):
         from ggufsmith.archs import registry
+        from ggufsmith.base.scratch import Scratch
         from ggufsmith.errors import GgufsmithError
-        from ggufsmith.header import encode_header
-        from ggufsmith.model import declared_model
-        from ggufsmith.scratch import Scratch
+        from ggufsmith.gguf_io.header import encode_header
+        from ggufsmith.model.loading import declared_model
         from ggufsmith.source.checkpoint import open_checkpoint
         from ggufsmith.source.elements import row_count
-        from ggufsmith.source.gguf import open_gguf
-        from ggufsmith.source.quantized import bnb, compressed, fp4, fp8, gptq  # noqa: F401
+        from ggufsmith.source.gguf_file import open_gguf
         from ggufsmith.source.stored import Stored
 
         registry.supported()

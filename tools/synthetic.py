@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from ggufsmith.model import declared_model
+from ggufsmith.model.loading import declared_model
 
 _SHARD_BYTES = 4_000_000_000
 _POOL_ELEMENTS = 1 << 24

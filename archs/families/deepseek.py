@@ -7,8 +7,8 @@ from ggufsmith.archs.declaration import architecture
 from ggufsmith.archs.parts.dense import embeddings_and_head, norms
 from ggufsmith.archs.parts.experts import SOFTMAX
 from ggufsmith.archs.parts.fields import decoder
-from ggufsmith.archs.parts.latent import latent_attention, latent_fields, latent_keys
-from ggufsmith.archs.parts.prediction import APPENDED_MTP, blocks_with_mtp
+from ggufsmith.archs.parts.mla import latent_attention, latent_fields, latent_keys
+from ggufsmith.archs.parts.mtp import APPENDED_MTP, blocks_with_mtp
 from ggufsmith.archs.parts.shared_experts import deepseek_feed_forward, deepseek_mixture, routing_keys
 from ggufsmith.archs.settings import Field, Require, Rule, Without
 

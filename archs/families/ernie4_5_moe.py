@@ -7,7 +7,7 @@ from ggufsmith.archs.declaration import architecture
 from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
 from ggufsmith.archs.parts.experts import routed_experts, router
 from ggufsmith.archs.parts.fields import decoder, expert_count, mixture
-from ggufsmith.archs.parts.prediction import UNUSED_MTP
+from ggufsmith.archs.parts.mtp import UNUSED_MTP
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Field, Require, Rule
 

@@ -6,7 +6,7 @@ from ggufsmith.archs.config import Hparams
 from ggufsmith.archs.declaration import architecture
 from ggufsmith.archs.parts.dense import attention, embeddings_and_head, norms
 from ggufsmith.archs.parts.fields import ATTENTION_BIAS, decoder
-from ggufsmith.archs.parts.prediction import APPENDED_MTP, blocks_with_mtp
+from ggufsmith.archs.parts.mtp import APPENDED_MTP, blocks_with_mtp
 from ggufsmith.archs.parts.shared_experts import deepseek_feed_forward, deepseek_mixture, routing_keys
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Field, has_tensor

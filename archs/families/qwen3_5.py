@@ -20,7 +20,7 @@ from ggufsmith.archs.parts.delta_net import (
 )
 from ggufsmith.archs.parts.dense import embeddings_and_head, feed_forward
 from ggufsmith.archs.parts.fields import decoder, mixture
-from ggufsmith.archs.parts.prediction import UNWANTED_MTP, add_to_block_count, count_layers, mtp_count
+from ggufsmith.archs.parts.mtp import UNWANTED_MTP, add_to_block_count, count_layers, mtp_count
 from ggufsmith.archs.parts.shared_experts import qwen_feed_forward, shared_width
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.view import View

@@ -7,7 +7,7 @@ from ggufsmith.archs.parts.arithmetic import plus_one
 from ggufsmith.archs.parts.delta_net import HYBRID_FIELDS, hybrid_attention, hybrid_keys, recurrence
 from ggufsmith.archs.parts.dense import embeddings_and_head
 from ggufsmith.archs.parts.fields import ALL_LAYERS_SPARSE, always_normalised, decoder, mixture
-from ggufsmith.archs.parts.prediction import UNUSED_MTP
+from ggufsmith.archs.parts.mtp import UNUSED_MTP
 from ggufsmith.archs.parts.shared_experts import qwen_feed_forward, shared_width
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.view import concat

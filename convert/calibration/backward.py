@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ggufsmith.calibration.experts import RoutedExperts, Routing, routed_experts, token_runs
-from ggufsmith.calibration.live import LayerStream, Observer, hidden_of, replaced
-from ggufsmith.calibration.products import Listener, Products
 from ggufsmith.calibration.store import load_tensors, save_tensors
+from ggufsmith.runner.layer_stream import LayerStream, Observer, hidden_of, replaced
+from ggufsmith.runner.products import Listener, Products
+from ggufsmith.runner.routed_experts import RoutedExperts, Routing, routed_experts, token_runs
 
 _LOGIT_ROWS = 128
 

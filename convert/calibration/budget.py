@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ggufsmith.base.progress import ProgressCallback
+from ggufsmith.base.sizes import format_size
 from ggufsmith.calibration.settings import CalibrationSettings
-from ggufsmith.choosing import Choice, model_count, protected_types
 from ggufsmith.errors import UsageError
-from ggufsmith.header.layout import DEFAULT_ALIGNMENT, padded
-from ggufsmith.model import Model
-from ggufsmith.progress import ProgressCallback
+from ggufsmith.gguf_io.header.structure import DEFAULT_ALIGNMENT, padded
+from ggufsmith.model.loading import Model
+from ggufsmith.planning.tensor_types import Choice, model_count, protected_types
 from ggufsmith.quant import formats
 from ggufsmith.quant.recipes import files
-from ggufsmith.units import format_size
 
 _NARROW = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0")
 _K_QUANTS = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_0")
@@ -127,7 +127,7 @@ def _measured(
     progress: ProgressCallback | None,
     notes: list[str],
 ) -> Costs:
-    from ggufsmith.calibration.text import require_runnable
+    from ggufsmith.runner.text import require_runnable
 
     require_runnable(model, settings.text)
     from ggufsmith.calibration.session import Session, require_memory

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ggufsmith import reading
 from ggufsmith.calibration.guides import Guide, row_factor
-from ggufsmith.model import Model
+from ggufsmith.model.loading import Model
 from ggufsmith.quant.feedback.factoring import Factor, factor
 from ggufsmith.quant.feedback.grids import GRIDS, Floats
 from ggufsmith.quant.feedback.solver import solve
 from ggufsmith.quant.formats import FORMATS
+from ggufsmith.source import view_reading
 
 _SAMPLE_RUNS = 16
 _RUN_ROWS = 4
@@ -55,5 +55,5 @@ def _sample(model: Model, name: str) -> Floats:
         # The odd step keeps the runs off the same place in every head.
         first = (run * height // _SAMPLE_RUNS + 13 * run) % (height - length + 1)
         box = (*[(matrix, matrix + 1)] * len(stacked), (first, first + length), (0, width))
-        runs.append(reading.read_f32(view, model.stored, box).reshape(length, width))
+        runs.append(view_reading.read_f32(view, model.stored, box).reshape(length, width))
     return np.concatenate(runs)

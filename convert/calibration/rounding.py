@@ -7,21 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from ggufsmith import reading
+from ggufsmith.base import atomic
+from ggufsmith.base.progress import Progress
 from ggufsmith.calibration.coverage import Tally
-from ggufsmith.calibration.feeds import Wiring
 from ggufsmith.calibration.guides import COUPLED_ROWS, Guide, guided_hessian
-from ggufsmith.calibration.live import LayerStream
+from ggufsmith.calibration.matrix_inputs import Wiring
 from ggufsmith.calibration.session import Session, require_memory, streaming
 from ggufsmith.calibration.solving import EMBEDDING, Blocks, Job, Rows, run_job
 from ggufsmith.calibration.statistics import Statistic, layer_statistics
 from ggufsmith.calibration.store import BlockFiles, Journal, Survey, locked_store
-from ggufsmith.choosing import model_count
-from ggufsmith.output import atomic
-from ggufsmith.progress import Progress
+from ggufsmith.planning.tensor_types import model_count
 from ggufsmith.quant.feedback.factoring import factor
 from ggufsmith.quant.feedback.grids import GRIDS, Floats
 from ggufsmith.quant.recipes.rules import is_routed, layer_of
+from ggufsmith.runner.layer_stream import LayerStream
+from ggufsmith.source import view_reading
 
 SolveMap = Callable[[Callable[[Job], list[Blocks]], Iterable[Job]], Iterable[list[Blocks]]]
 # The types to give each tensor.
@@ -143,5 +143,5 @@ class _Jobs:
         view = self._model.tensors[name]
         *stacked, height, width = view.shape
         box = (*[(matrix, matrix + 1)] * len(stacked), (first, min(first + COUPLED_ROWS, height)), (0, width))
-        weights = reading.read_f32(view, self._model.stored, box).reshape(-1, width)
+        weights = view_reading.read_f32(view, self._model.stored, box).reshape(-1, width)
         return Rows(name, matrix * height + first, weights, self._wanted[name], coupling)

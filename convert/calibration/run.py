@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ggufsmith.archs.view import Source
+from ggufsmith.base.progress import ProgressCallback
 from ggufsmith.calibration import coverage
 from ggufsmith.calibration.settings import CalibrationSettings
 from ggufsmith.calibration.solving import SOLVED_TYPES, head_of
-from ggufsmith.calibration.text import require_runnable
-from ggufsmith.check.bounds import ROUNDING_KEY, Rounding
+from ggufsmith.commands.verify.bounds import ROUNDING_KEY, Rounding
 from ggufsmith.errors import UsageError
-from ggufsmith.header import Metadata
-from ggufsmith.model import Model
-from ggufsmith.progress import ProgressCallback
+from ggufsmith.gguf_io.header import Metadata
+from ggufsmith.model.loading import Model
 from ggufsmith.quant.recipes.rules import layer_of
+from ggufsmith.runner.text import require_runnable
 
 _LISTED_FALLBACKS = 4
 

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ggufsmith.base.progress import Progress, ProgressCallback
 from ggufsmith.calibration.backward import Backward, Traces
 from ggufsmith.calibration.costs import coupling_gain, type_costs
-from ggufsmith.calibration.feeds import Wiring
 from ggufsmith.calibration.guides import Guide, guide_for, weighted_inputs
-from ggufsmith.calibration.live import LayerStream
+from ggufsmith.calibration.matrix_inputs import Wiring
 from ggufsmith.calibration.solving import EMBEDDING, head_of
 from ggufsmith.calibration.store import Store, Survey
 from ggufsmith.errors import WeightError
-from ggufsmith.progress import Progress, ProgressCallback
 from ggufsmith.quant.feedback.grids import Floats
+from ggufsmith.runner.layer_stream import LayerStream
 
 _LEAST_TOKENS = 2048
 _MOST_TOKENS = 8192

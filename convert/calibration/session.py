@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ggufsmith import system
-from ggufsmith.calibration.experts import routed_experts
-from ggufsmith.calibration.live import LayerStream
-from ggufsmith.calibration.products import Multiply, multiply_roughly
+from ggufsmith.base import system
+from ggufsmith.base.progress import ProgressCallback
+from ggufsmith.base.sizes import format_size
 from ggufsmith.calibration.sensitivity import Surveyor, surveyed_chunks
 from ggufsmith.calibration.settings import CalibrationSettings
-from ggufsmith.calibration.skeleton import Skeleton
 from ggufsmith.calibration.store import Store, Survey
-from ggufsmith.calibration.text import load_tokens, tokenizer_files_of
-from ggufsmith.calibration.workers import workers
-from ggufsmith.choosing import model_count
 from ggufsmith.errors import OutputError
-from ggufsmith.model import Model
-from ggufsmith.progress import ProgressCallback
-from ggufsmith.units import format_size
+from ggufsmith.model.loading import Model
+from ggufsmith.planning.tensor_types import model_count
+from ggufsmith.runner.layer_stream import LayerStream
+from ggufsmith.runner.products import Multiply, multiply_roughly
+from ggufsmith.runner.routed_experts import routed_experts
+from ggufsmith.runner.skeleton import Skeleton
+from ggufsmith.runner.text import load_tokens, tokenizer_files_of
+from ggufsmith.runner.torch_threads import workers
 
 # A layer's input, attention output, the experts' input and output, and its own output.
 _HIDDEN_COPIES = 5

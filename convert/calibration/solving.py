@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ggufsmith.calibration.guides import row_factor
 from ggufsmith.errors import WeightError, reported_as
-from ggufsmith.model import Model
+from ggufsmith.model.loading import Model
 from ggufsmith.quant import codec
 from ggufsmith.quant.errors import QuantError
 from ggufsmith.quant.feedback.factoring import Factor, factor

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ggufsmith.calibration.experts import Expert, Routing, token_runs
-from ggufsmith.calibration.feeds import Feed, Recorder, Wiring
-from ggufsmith.calibration.live import LayerStream, Observer
+from ggufsmith.calibration.matrix_inputs import Feed, Recorder, Wiring
 from ggufsmith.calibration.moments import Moments
 from ggufsmith.calibration.solving import head_of
 from ggufsmith.errors import WeightError
 from ggufsmith.quant.feedback.factoring import typical
+from ggufsmith.runner.layer_stream import LayerStream, Observer
+from ggufsmith.runner.routed_experts import Expert, Routing, token_runs
 
 # `auto` brings an expert up to this many tokens.
 ENOUGH_TOKENS = 1024

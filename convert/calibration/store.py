@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 
-from ggufsmith import system
+from ggufsmith.base import atomic, system
 from ggufsmith.calibration.coverage import ExpertCoverage
 from ggufsmith.calibration.guides import Guide
 from ggufsmith.calibration.solving import Blocks
 from ggufsmith.errors import OutputError, UnsupportedError, reported_as
-from ggufsmith.output import atomic
 from ggufsmith.quant import formats
 from ggufsmith.source.gguf_tensors import BlockTensor
 from ggufsmith.source.local import LocalFile

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ggufsmith.calibration.importance import calibrate
+    from ggufsmith.commands.calibrate import calibrate
 
     parameters = inspect.signature(calibrate).parameters.keys() - {"source"}
     with console.progress_bar() as progress:

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
-from ggufsmith.progress import Progress, ProgressCallback
-from ggufsmith.units import format_size as size
+from ggufsmith.base.progress import Progress, ProgressCallback
+from ggufsmith.base.sizes import format_size as size
 
 __all__ = ["fail", "printable", "progress_bar", "say", "say_json", "size", "table", "warn"]
 

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 
-from ggufsmith.cli import console, options, reports
+from ggufsmith.cli import console, reports, shared_flags
 from ggufsmith.errors import UnsupportedError, UsageError
 
 _NO_VISION = "ggufsmith converts text models only"
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-mtp", "--no-nextn", dest="mtp", action="store_false", help="drop multi-token-prediction layers")
 
-    options.add_type_arguments(parser)
+    shared_flags.add_type_arguments(parser)
 
     add = parser.add_argument_group("calibration").add_argument
     add("--calibration", metavar="TEXT", help="round with error feedback, on plain text or JSON Lines")
@@ -109,12 +109,12 @@ def run(args: argparse.Namespace) -> int:
             "Name a model: a checkpoint's folder, or its id on the hub. --help lists the options."
         )
 
-    from ggufsmith import api
-    from ggufsmith.options import Request
+    from ggufsmith.commands import convert
+    from ggufsmith.planning.options import Request
 
     request = {field.name: given[field.name] for field in dataclasses.fields(Request) if field.name in given}
     with console.progress_bar() as progress:
-        outcome = (api.plan if args.dry_run else api.convert)(
+        outcome = (convert.plan if args.dry_run else convert.convert)(
             **request, progress=progress, on_note=console.warn
         )
     reports.report(outcome, tensors=args.dry_run or args.verbose, verified=args.verify)

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ggufsmith.editing import edit
-    from ggufsmith.header.values import brief
+    from ggufsmith.gguf_io.header.values import brief
 
     with console.progress_bar() as progress:
         result = edit(

@@ -27,9 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ggufsmith.check.evaluate import evaluate
-    from ggufsmith.check.evaluate_results import require_plotting
-    from ggufsmith.output import atomic
+    from ggufsmith.base import atomic
+    from ggufsmith.commands.evaluate import evaluate
+    from ggufsmith.commands.evaluate.scores import require_plotting
 
     # The run may take an hour, and must not be lost to a mistake that shows now.
     outputs = [atomic.landing_place(path) for path in (args.table, args.plot) if path]

@@ -13,7 +13,7 @@ from ggufsmith.cli import console
 from ggufsmith.errors import UsageError
 
 if TYPE_CHECKING:
-    from ggufsmith.check.inspection import Inspection
+    from ggufsmith.commands.inspect import Inspection
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ggufsmith.check.inspection import inspect
+    from ggufsmith.commands.inspect import inspect
 
     found = inspect(args.file)
     if args.key is not None:
@@ -87,7 +87,7 @@ def _finite(value: Any) -> Any:
 
 
 def _metadata_table(found: Inspection) -> str:
-    from ggufsmith.header.values import brief
+    from ggufsmith.gguf_io.header.values import brief
 
     rows = [(key, found.metadata_types[key], brief(value)) for key, value in found.metadata.items()]
     return console.table(("key", "type", "value"), rows)

@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ggufsmith.cli import console, options
+from ggufsmith.cli import console, shared_flags
 
 if TYPE_CHECKING:
-    from ggufsmith.sizing.results import Estimate, RankMatrix, Sharding
+    from ggufsmith.commands.estimate.estimates import Estimate, RankMatrix, Sharding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--list", action="store_true", help="list the built-in catalogue and stop")
     add("--revision", metavar="REV", help="the hub's branch, tag or commit")
     add("--no-mtp", dest="mtp", action="store_false", help="drop multi-token-prediction layers")
-    options.add_type_arguments(parser)
+    shared_flags.add_type_arguments(parser)
 
 
 def _sizes(text: str) -> list[int]:
@@ -37,8 +37,8 @@ def _sizes(text: str) -> list[int]:
 
 
 def run(args: argparse.Namespace) -> int:
+    from ggufsmith.commands.estimate import catalogue
     from ggufsmith.errors import UsageError
-    from ggufsmith.sizing import catalogue
 
     if args.list:
         console.say(console.table(("name", "hub id"), (entry[:2] for entry in catalogue.entries())))
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
             "Name a model: a folder, a hub id, a config.json, or one of those that --list shows."
         )
 
-    from ggufsmith.sizing.estimating import estimate
+    from ggufsmith.commands.estimate import estimate
 
     given = {key: value for key, value in vars(args).items() if key not in ("json", "list")}
     given["tp"], given["ep"] = (list(itertools.chain(*lists)) for lists in (args.tp, args.ep))

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ggufsmith.cli import console, options, reports
+from ggufsmith.cli import console, reports, shared_flags
 from ggufsmith.errors import UnsupportedError, UsageError
 
 _OVERRIDE_TYPES = {"int": "u32", "float": "f32", "bool": "bool", "str": "str"}
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="print each tensor's type and the exact size, and write nothing",
     )
     add("--verbose", action="store_true", help="list the tensors too")
-    options.add_type_arguments(parser)
+    shared_flags.add_type_arguments(parser)
 
     add = parser.add_argument_group("more of llama-quantize's flags").add_argument
     add("--leave-output-tensor", action="store_true", help="keep output.weight as it is")
@@ -51,8 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ggufsmith.options import Options
-    from ggufsmith.requantizing import GgufOptions, Requantization
+    from ggufsmith.commands.quantize_file import GgufOptions, Requantization
+    from ggufsmith.planning.options import Options
 
     if args.prune_layers is not None:
         raise UnsupportedError(

@@ -1,7 +1,7 @@
 """What a command says about a plan or a finished conversion."""
 
 from ggufsmith.cli import console
-from ggufsmith.plans import Plan, PlannedTensor, Result
+from ggufsmith.planning.plans import Plan, PlannedTensor, Result
 
 
 def report(outcome: Plan, *, tensors: bool, verified: bool = False) -> None:

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ggufsmith.check.restoring import restore
+    from ggufsmith.commands.restore import restore
 
     with console.progress_bar() as progress:
         result = restore(

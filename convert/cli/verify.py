@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ggufsmith.cli import console
 
 if TYPE_CHECKING:
-    from ggufsmith.check.results import Verification
+    from ggufsmith.commands.verify.verdict import Verification
 
 _SHOWN_PROBLEMS = 8
 
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ggufsmith.check.verification import verify
+    from ggufsmith.commands.verify import verify
 
     with console.progress_bar() as progress:
         result = verify(

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ggufsmith.base.progress import ProgressCallback
 from ggufsmith.errors import SourceError, UsageError
-from ggufsmith.progress import ProgressCallback
 from ggufsmith.source import live
 from ggufsmith.source.files import Files, MemoryFiles, WithTokenizer, decode_json_object, read_bytes
-from ggufsmith.source.quantized.decoding import decode_tensors
+from ggufsmith.source.quantized.dispatch import decode_tensors
 from ggufsmith.source.repository import Folder, Repository, no_such_folder
 from ggufsmith.source.stored import Stored
 from ggufsmith.source.weights import WEIGHT_SUFFIXES, find_weights, refuse_lone_adapter

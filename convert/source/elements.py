@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.base.scratch import Scratch
 from ggufsmith.quant import codec
-from ggufsmith.scratch import Scratch
 
 Floats = NDArray[np.float32]
 

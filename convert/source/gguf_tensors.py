@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.base.scratch import Scratch
 from ggufsmith.errors import SourceError, UnsupportedError, reported_as
-from ggufsmith.header import MetaValue
+from ggufsmith.gguf_io.header import MetaValue
 from ggufsmith.quant import codec, formats, q8align
 from ggufsmith.quant.errors import QuantError
-from ggufsmith.scratch import Scratch
 from ggufsmith.source.stored import ByteFile, Span, Stored
 
 _AS_STORED = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16}

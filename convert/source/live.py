@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.base.scratch import Scratch
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError
-from ggufsmith.scratch import Scratch
 from ggufsmith.source.elements import CARRIERS, TORCH_NAMES, row_length
 from ggufsmith.source.files import FolderFiles, decode_json_object
 from ggufsmith.source.stored import Stored

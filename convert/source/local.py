@@ -5,9 +5,9 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from ggufsmith import system
+from ggufsmith.base import system
+from ggufsmith.base.bounded_cache import Allowance, Kept
 from ggufsmith.errors import SourceError, reported_as
-from ggufsmith.source.keeping import Allowance, Kept
 
 # macOS gives a process 256 descriptors, and a checkpoint may have more shards than that.
 _OPEN_FILES = Allowance(62)

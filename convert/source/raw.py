@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.scratch import Scratch
+from ggufsmith.base.bounded_cache import Allowance, Kept
+from ggufsmith.base.scratch import Scratch
 from ggufsmith.source.elements import CARRIERS, Floats, row_count, row_length, to_floats
-from ggufsmith.source.keeping import Allowance, Kept
 from ggufsmith.source.prefetch import prefetching
 from ggufsmith.source.stored import ByteFile, Span, Stored
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.scratch import Scratch
+from ggufsmith.base.scratch import Scratch
 
 
 class ByteFile(Protocol):

@@ -10,14 +10,14 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.base.scratch import Scratch
 from ggufsmith.errors import SourceError, UnsupportedError
-from ggufsmith.scratch import Scratch
 from ggufsmith.source.elements import CARRIERS, TORCH_NAMES
 from ggufsmith.source.files import refuse_lfs_pointer
 from ggufsmith.source.live import LiveTensor
 from ggufsmith.source.prefetch import prefetching
 from ggufsmith.source.raw import SMALL_READS_BUDGET, RawTensor, WeightFile, Whole, read_bytes_at
-from ggufsmith.source.safetensors import MAX_HEADER_BYTES, is_shape
+from ggufsmith.source.safetensors_header import MAX_HEADER_BYTES, is_shape
 from ggufsmith.source.stored import Span, Stored
 from ggufsmith.source.unpickling import Name, Reference, WouldRunCode, unpickle
 

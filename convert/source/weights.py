@@ -3,7 +3,7 @@
 from ggufsmith.errors import GgufsmithError, SourceError
 from ggufsmith.source.raw import WeightFile
 from ggufsmith.source.repository import Repository, check_inside
-from ggufsmith.source.safetensors import read_safetensors
+from ggufsmith.source.safetensors_header import read_safetensors
 from ggufsmith.source.stored import Stored
 
 MAX_SHARDS = 10_000

@@ -1,0 +1,1 @@
+"""Tokenizers, special tokens and chat templates, to GGUF keys and back."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.errors import SourceError
-from ggufsmith.vocab.settings import Settings
+from ggufsmith.vocab.tokenizer_config import Settings
 from ggufsmith.vocab.vocabulary import (
     ADDED_SCORE,
     PADDING_SCORE,

@@ -7,11 +7,11 @@ from typing import Any
 from ggufsmith.errors import UsageError
 from ggufsmith.source.files import Files
 from ggufsmith.vocab.added import token_table
-from ggufsmith.vocab.reading import read_vocabulary
-from ggufsmith.vocab.settings import Settings
+from ggufsmith.vocab.pre_tokenizers import check_override
+from ggufsmith.vocab.readers import read_vocabulary
 from ggufsmith.vocab.special import special_metadata
-from ggufsmith.vocab.splitters import check_override
 from ggufsmith.vocab.templates import template_metadata
+from ggufsmith.vocab.tokenizer_config import Settings
 from ggufsmith.vocab.tokenizer_json import BYTE_PIECES
 from ggufsmith.vocab.vocabulary import BYTE_LEVEL, PREFIX, Vocabulary
 

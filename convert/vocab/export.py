@@ -11,11 +11,11 @@ import numpy as np
 
 from ggufsmith.errors import SourceError, UnsupportedError
 from ggufsmith.vocab.merges import checked_pairs, pairs_from_ranks
+from ggufsmith.vocab.pre_tokenizers import pre_tokenizer_json, splitter_named
 from ggufsmith.vocab.sentencepiece_model import TOKENIZER_MODEL, sentencepiece_bytes
-from ggufsmith.vocab.settings import GENERATION_CONFIG, TOKENIZER_CONFIG
-from ggufsmith.vocab.splitters import pre_tokenizer_json, splitter_named
 from ggufsmith.vocab.stops import keyed_ids, stated_stop_ids
 from ggufsmith.vocab.templates import template_files
+from ggufsmith.vocab.tokenizer_config import GENERATION_CONFIG, TOKENIZER_CONFIG
 from ggufsmith.vocab.tokenizer_json import TOKENIZER_JSON
 from ggufsmith.vocab.vocabulary import (
     BYTE_LEVEL,

@@ -6,7 +6,7 @@ from typing import Any
 from ggufsmith.errors import SourceError
 from ggufsmith.vocab import stops
 from ggufsmith.vocab.added import TokenTable
-from ggufsmith.vocab.settings import Settings
+from ggufsmith.vocab.tokenizer_config import Settings
 from ggufsmith.vocab.vocabulary import (
     PREFIX,
     ROLE_KEYS,

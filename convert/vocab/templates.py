@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggufsmith.errors import SourceError
-from ggufsmith.vocab.settings import Settings, json_object
+from ggufsmith.vocab.tokenizer_config import Settings, json_object
 from ggufsmith.vocab.vocabulary import quoted
 
 _KEY = "tokenizer.chat_template"

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ggufsmith.errors import SourceError, UnsupportedError
-from ggufsmith.vocab import splitters
+from ggufsmith.vocab import pre_tokenizers
 from ggufsmith.vocab.merges import checked_pairs, joined_merges
-from ggufsmith.vocab.settings import Settings, added_token, json_object
+from ggufsmith.vocab.tokenizer_config import Settings, added_token, json_object
 from ggufsmith.vocab.vocabulary import (
     BYTE_LEVEL,
     PREFIX,
@@ -58,8 +58,8 @@ def read_tokenizer_json(
         if step["type"] == "NFC":
             note_nfc(vocabulary, notes)
         else:
-            _lose_step(step, origin, override, splitters.OVERRIDE_HINT, notes)
-    vocabulary.pre = override or splitters.recognise(
+            _lose_step(step, origin, override, pre_tokenizers.OVERRIDE_HINT, notes)
+    vocabulary.pre = override or pre_tokenizers.recognise(
         steps,
         vocabulary,
         ignore_merges=bool(model.get("ignore_merges")),
@@ -93,7 +93,7 @@ def read_vocab_and_merges(
         raise UnsupportedError(
             f"{origin} does not say how text is split, and {settings.origin} names no tokenizer class that "
             f"llama.cpp can follow ({', '.join(_CLASS_SPLITTERS)}, without add_prefix_space). "
-            f"Copy the model's {TOKENIZER_JSON} there. {splitters.OVERRIDE_HINT}"
+            f"Copy the model's {TOKENIZER_JSON} there. {pre_tokenizers.OVERRIDE_HINT}"
         )
     vocabulary = Vocabulary(
         BYTE_LEVEL, origin, ids, pre, joined_merges(lines, ids, files.describe(MERGES_TXT))

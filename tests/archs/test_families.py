@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import ggufsmith
-from ggufsmith.archs import inverse, registry
+from ggufsmith.archs import registry, view_inversion
 from ggufsmith.archs.config import Config, Hparams
 from ggufsmith.archs.declaration import declare
 from ggufsmith.archs.errors import Refused
@@ -71,8 +71,8 @@ def test_declares_a_model_on_the_meta_device(family):
             name: tuple(t.shape) for name, t in AutoModelForCausalLM.from_config(config).state_dict().items()
         }
     declared = pickle.loads(pickle.dumps(declare(KNOWN[family], config.to_dict(), shapes)))
-    assert set(inverse.invert(declared.tensors)) == set(shapes)
-    assert not inverse.unused(declared.tensors)
+    assert set(view_inversion.invert(declared.tensors)) == set(shapes)
+    assert not view_inversion.unused(declared.tensors)
     for name, cut in declared.cuts.items():
         assert sum(s.count * s.size for s in cut.segments) == declared.tensors[name].shape[cut.axis], name
     assert any(name.endswith(("ffn_down.weight", "ffn_down_exps.weight")) for name in declared.cuts)

@@ -6,7 +6,7 @@ import copy
 import numpy as np
 import pytest
 
-from ggufsmith.archs import inverse, registry, reverse
+from ggufsmith.archs import config_recovery, registry, view_inversion
 from ggufsmith.archs.declaration import declare
 from ggufsmith.archs.errors import ArchitectureError, Mismatch, Refused
 from support.tiny_configs import CONFIGS, NARROW, yarn
@@ -39,7 +39,7 @@ def config_of(family, **changes):
 
 def shapes_of(config):
     views = declare(registry.find(config), config, None, mtp=False).tensors
-    return {name: view.shape for name, view in inverse.invert(views).items()}
+    return {name: view.shape for name, view in view_inversion.invert(views).items()}
 
 
 def problems(config, shapes):
@@ -148,7 +148,7 @@ def header_of(config):
 @pytest.mark.parametrize("family", CONFIGS)
 def test_recovers_a_config_with_the_same_keys_and_nothing_lost(family):
     metadata, shapes = header_of(config_of(family))
-    _, config, lost = reverse.recover(metadata, shapes)
+    _, config, lost = config_recovery.recover(metadata, shapes)
     assert not lost
     again, same_shapes = header_of(config)
     assert same_shapes == shapes
@@ -156,16 +156,16 @@ def test_recovers_a_config_with_the_same_keys_and_nothing_lost(family):
     for key in metadata:
         for odd in ("text", np.float32(0), np.array([1, 2]), 2**32 - 1, 0):
             with contextlib.suppress(ArchitectureError):
-                reverse.recover({**metadata, key: odd}, shapes)
+                config_recovery.recover({**metadata, key: odd}, shapes)
 
 
 def test_recovering_names_what_it_cannot_keep():
     metadata, shapes = header_of(config_of("llama"))
     assert (
         "llama.attention.causal"
-        in reverse.recover({**metadata, "llama.attention.causal": False}, shapes)[2][0]
+        in config_recovery.recover({**metadata, "llama.attention.causal": False}, shapes)[2][0]
     )
     with pytest.raises(Mismatch, match=r"blk\.0\.extra\.weight has no place"):
-        reverse.recover(metadata, {**shapes, "blk.0.extra.weight": (1,)})
+        config_recovery.recover(metadata, {**shapes, "blk.0.extra.weight": (1,)})
     with pytest.raises(Refused, match="mamba"):
-        reverse.recover({"general.architecture": "mamba"}, shapes)
+        config_recovery.recover({"general.architecture": "mamba"}, shapes)

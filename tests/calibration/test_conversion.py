@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ggufsmith
-from ggufsmith import system
+from ggufsmith.base import system
 from ggufsmith.calibration import solving
 from ggufsmith.calibration.coverage import ExpertCoverage
 from ggufsmith.calibration.store import Journal, Store, Survey, locked_store

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from ggufsmith.calibration.feeds import Wiring
-from ggufsmith.calibration.live import LayerStream
+from ggufsmith.calibration.matrix_inputs import Wiring
 from ggufsmith.calibration.sensitivity import Surveyor
-from ggufsmith.calibration.skeleton import Skeleton
 from ggufsmith.calibration.statistics import layer_statistics
 from ggufsmith.calibration.store import Store, Survey
-from ggufsmith.calibration.workers import workers
-from ggufsmith.choosing import protected_types
-from ggufsmith.model import load_model
+from ggufsmith.model.loading import load_model
+from ggufsmith.planning.tensor_types import protected_types
+from ggufsmith.runner.layer_stream import LayerStream
+from ggufsmith.runner.skeleton import Skeleton
+from ggufsmith.runner.torch_threads import workers
 from support import llama, tiny
 
 

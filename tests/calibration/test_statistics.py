@@ -10,15 +10,15 @@ import torch
 
 import ggufsmith
 from ggufsmith.calibration.backward import Backward
-from ggufsmith.calibration.feeds import Wiring
-from ggufsmith.calibration.live import LayerStream
+from ggufsmith.calibration.matrix_inputs import Wiring
 from ggufsmith.calibration.moments import Moments
-from ggufsmith.calibration.products import multiply_roughly
-from ggufsmith.calibration.skeleton import Skeleton
 from ggufsmith.calibration.statistics import ENOUGH_TOKENS, layer_statistics
-from ggufsmith.calibration.workers import workers
 from ggufsmith.cli.main import main
-from ggufsmith.model import load_model
+from ggufsmith.model.loading import load_model
+from ggufsmith.runner.layer_stream import LayerStream
+from ggufsmith.runner.products import multiply_roughly
+from ggufsmith.runner.skeleton import Skeleton
+from ggufsmith.runner.torch_threads import workers
 from support import llama, tiny
 
 IDLE = 5

@@ -295,7 +295,7 @@ def test_another_process_reads_only_its_own_rows(hub, folder):
     hub.gated.add(MODEL)
     hub.weight_bytes = 0
     script = (
-        "import pickle, sys; from ggufsmith.scratch import Scratch;"
+        "import pickle, sys; from ggufsmith.base.scratch import Scratch;"
         "tensor = pickle.load(sys.stdin.buffer)['model.embed_tokens.weight'];"
         "sys.stdout.buffer.write(tensor.read(10, 20, Scratch()).tobytes())"
     )

@@ -5,7 +5,7 @@ import torch
 
 import ggufsmith
 from ggufsmith.errors import SourceError, UsageError
-from ggufsmith.header import read_header
+from ggufsmith.gguf_io.header import read_header
 from support import tiny
 from support.converted import converted
 from support.folders import assert_refused, gguf_bytes, values_of

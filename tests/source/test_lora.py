@@ -9,7 +9,7 @@ import torch
 
 import ggufsmith
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError
-from ggufsmith.header import read_header
+from ggufsmith.gguf_io.header import read_header
 from support import tiny
 from support.folders import (
     assert_refused,

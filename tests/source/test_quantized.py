@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import ggufsmith
+from ggufsmith.base.bounded_cache import Allowance
+from ggufsmith.base.scratch import Scratch
 from ggufsmith.errors import SourceError, UnsupportedError, WeightError
-from ggufsmith.scratch import Scratch
 from ggufsmith.source import elements, raw
 from ggufsmith.source.checkpoint import open_checkpoint
-from ggufsmith.source.keeping import Allowance
 from support import tiny
 from support.folders import (
     assert_refused,

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 
-from ggufsmith.header import encode_header, lay_out, padded, read_header
+from ggufsmith.gguf_io.header import encode_header, lay_out, padded, read_header
 from ggufsmith.quant import formats
 
 

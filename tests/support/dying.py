@@ -8,9 +8,9 @@ import os
 import signal
 import sys
 
-from ggufsmith import system
+from ggufsmith.base import system
 from ggufsmith.cli.main import convert_hf_to_gguf
-from ggufsmith.output import ledger
+from ggufsmith.writing import ledger
 
 # In a tiny model's terms.
 RECORD_EVERY_BYTES, MAX_UNRECORDED_BYTES = 500_000, 2_000_000

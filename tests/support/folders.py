@@ -10,8 +10,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import ggufsmith
-from ggufsmith.header import read_header
-from ggufsmith.scratch import Scratch
+from ggufsmith.base.scratch import Scratch
+from ggufsmith.gguf_io.header import read_header
 from ggufsmith.source.checkpoint import open_checkpoint
 from ggufsmith.source.elements import row_count
 from ggufsmith.source.raw import read_floats

@@ -8,8 +8,8 @@ import re
 import gguf
 import numpy as np
 
-from ggufsmith.requantizing import model_of
-from ggufsmith.source.gguf import open_gguf
+from ggufsmith.commands.quantize_file import model_of
+from ggufsmith.source.gguf_file import open_gguf
 from support import llama
 
 

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import processors
 
 from ggufsmith.errors import GgufsmithError
-from ggufsmith.header import encode_header
+from ggufsmith.gguf_io.header import encode_header
 from ggufsmith.source.files import MemoryFiles
 from ggufsmith.vocab.build import vocabulary_metadata
 from ggufsmith.vocab.export import tokenizer_files

@@ -8,9 +8,9 @@ from tokenizers import normalizers, processors
 from transformers import AutoTokenizer, GenerationConfig
 
 from ggufsmith.errors import UnsupportedError
-from ggufsmith.header import read_header
+from ggufsmith.gguf_io.header import read_header
 from ggufsmith.vocab.export import tokenizer_files
-from ggufsmith.vocab.splitter_table import SPLITTERS
+from ggufsmith.vocab.pre_tokenizer_table import SPLITTERS
 from support.publishers import CL100K, QWEN2
 from support.vocabularies import TEXT, Converted, bpe, byte_level, sentencepiece_model, split
 

@@ -12,8 +12,8 @@ from typing import Any
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from tqdm import tqdm
 
+from ggufsmith.base.progress import Progress, ProgressCallback
 from ggufsmith.errors import GgufsmithError, NetworkError, OutputError
-from ggufsmith.progress import Progress, ProgressCallback
 from ggufsmith.source.hub import client
 
 _FILES_AT_ONCE = 8

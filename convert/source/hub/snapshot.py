@@ -12,8 +12,8 @@ from urllib.parse import quote
 
 from huggingface_hub import constants
 
+from ggufsmith.base.progress import ProgressCallback
 from ggufsmith.errors import NetworkError, SourceError, UsageError
-from ggufsmith.progress import ProgressCallback
 from ggufsmith.source.files import TEMPLATE_FOLDER, Files, FolderFiles, read_bytes
 from ggufsmith.source.hub import client
 from ggufsmith.source.local import LocalFile

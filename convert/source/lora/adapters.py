@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from ggufsmith.base.extras import require
 from ggufsmith.errors import SourceError, UnsupportedError
-from ggufsmith.extras import require
 from ggufsmith.source import live
 from ggufsmith.source.repository import Repository
 from ggufsmith.source.stored import Stored

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from ggufsmith.errors import SourceError
-from ggufsmith.reading import same_values
 from ggufsmith.source.elements import row_count
 from ggufsmith.source.lora.adapters import Adapter, from_model, from_repository
 from ggufsmith.source.lora.places import EMBEDDINGS, HEAD, Place, place_of
@@ -14,6 +13,7 @@ from ggufsmith.source.lora.updates import MergedTensor, Patch, Update
 from ggufsmith.source.raw import RowRange
 from ggufsmith.source.repository import Repository
 from ggufsmith.source.stored import Stored
+from ggufsmith.source.view_reading import same_values
 
 
 def merge_adapters(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggufsmith.scratch import Scratch
+from ggufsmith.base.scratch import Scratch
 from ggufsmith.source.elements import Floats, to_floats
 from ggufsmith.source.raw import Whole, read_floats
 from ggufsmith.source.stored import Span, Stored

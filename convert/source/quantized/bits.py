@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.scratch import Scratch
-from ggufsmith.source.quantized.parts import blocks_in
+from ggufsmith.base.scratch import Scratch
+from ggufsmith.source.quantized.weight_parts import blocks_in
 from ggufsmith.source.stored import Span, Stored
 
 Codes = NDArray[np.uint8]

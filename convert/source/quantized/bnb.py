@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith.base.scratch import Scratch
 from ggufsmith.errors import UnsupportedError
-from ggufsmith.scratch import Scratch
 from ggufsmith.source.elements import CARRIERS, PLAIN_FLOATS, Floats, nibble_values, to_floats
 from ggufsmith.source.files import decode_json_object
-from ggufsmith.source.quantized.parts import Parts, blocks_in, is_count, weights_with
 from ggufsmith.source.quantized.scaled import Grid, ScaledTensor, apply_by_run
+from ggufsmith.source.quantized.weight_parts import Parts, blocks_in, is_count, weights_with
 from ggufsmith.source.raw import Whole, read_many
-from ggufsmith.source.safetensors import is_shape
+from ggufsmith.source.safetensors_header import is_shape
 from ggufsmith.source.stored import Span, Stored
 
 _STATES = (".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")

@@ -7,7 +7,6 @@ from ggufsmith.errors import UnsupportedError
 from ggufsmith.source.elements import FP8, PLAIN_FLOATS, row_count
 from ggufsmith.source.quantized.bits import PackedInColumns, PackedInRows
 from ggufsmith.source.quantized.fp4 import Fp4Values, Mxfp4Tensor
-from ggufsmith.source.quantized.parts import Parts, blocks_in, is_block, is_count, objects_in, weights_with
 from ggufsmith.source.quantized.scaled import (
     Block,
     Grid,
@@ -15,6 +14,14 @@ from ggufsmith.source.quantized.scaled import (
     ScaledTensor,
     integer_tensor,
     take_grid,
+)
+from ggufsmith.source.quantized.weight_parts import (
+    Parts,
+    blocks_in,
+    is_block,
+    is_count,
+    objects_in,
+    weights_with,
 )
 from ggufsmith.source.raw import read_many
 from ggufsmith.source.stored import Stored

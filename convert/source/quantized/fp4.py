@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.base.scratch import Scratch
 from ggufsmith.errors import WeightError
-from ggufsmith.scratch import Scratch
 from ggufsmith.source.elements import E2M1, Floats, nibble_values, row_count
 from ggufsmith.source.quantized.bits import unpack_bits
-from ggufsmith.source.quantized.parts import AGAIN, weights_with
 from ggufsmith.source.quantized.scaled import Grid, ScaledTensor, join_halves
+from ggufsmith.source.quantized.weight_parts import AGAIN, weights_with
 from ggufsmith.source.stored import Span, Stored
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from ggufsmith.errors import SourceError
 from ggufsmith.source.elements import FP8
-from ggufsmith.source.quantized.parts import AGAIN, Parts, is_block
 from ggufsmith.source.quantized.scaled import ScaledTensor, take_grid
+from ggufsmith.source.quantized.weight_parts import AGAIN, Parts, is_block
 from ggufsmith.source.stored import Stored
 
 # Both multiply, despite the first one's name.

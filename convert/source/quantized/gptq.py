@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from ggufsmith.errors import UnsupportedError
 from ggufsmith.source.elements import PLAIN_FLOATS
 from ggufsmith.source.quantized.bits import Codes, PackedInColumns, PackedInRows
-from ggufsmith.source.quantized.parts import Parts, blocks_in, is_count, weights_with
 from ggufsmith.source.quantized.scaled import Grid, IndexedGrid, ScaledTensor, integer_tensor
+from ggufsmith.source.quantized.weight_parts import Parts, blocks_in, is_count, weights_with
 from ggufsmith.source.raw import Transposed, read_many
 from ggufsmith.source.stored import Stored
 

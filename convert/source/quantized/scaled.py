@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.base.scratch import Scratch
 from ggufsmith.errors import WeightError
 from ggufsmith.quant import _lookup, codec
-from ggufsmith.scratch import Scratch
 from ggufsmith.source.elements import Floats, byte_values, row_count, row_length, to_floats
-from ggufsmith.source.quantized.parts import AGAIN, Parts, blocks_in
+from ggufsmith.source.quantized.weight_parts import AGAIN, Parts, blocks_in
 from ggufsmith.source.raw import Whole
 from ggufsmith.source.stored import Span, Stored
 

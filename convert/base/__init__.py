@@ -1,0 +1,1 @@
+"""Plumbing that knows no model: the system, threads, files, sizes, notes and progress."""

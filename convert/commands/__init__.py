@@ -1,0 +1,1 @@
+"""One entry per public function, named after it."""

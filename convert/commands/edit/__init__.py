@@ -1,0 +1,127 @@
+"""Writes a GGUF file again under a new header, whole or not at all."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ggufsmith.base import atomic, system
+from ggufsmith.base.progress import Progress, ProgressCallback
+from ggufsmith.commands.edit.changes import MetadataChange, edited
+from ggufsmith.errors import SourceError, UsageError
+from ggufsmith.gguf_io.header import encode_header
+from ggufsmith.source.gguf_file import open_gguf, part_paths
+from ggufsmith.source.local import LocalFile
+
+_CHUNK_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class EditResult:
+    """`paths` are all the files of the edited model."""
+
+    paths: tuple[Path, ...]
+    changes: tuple[MetadataChange, ...]
+    notes: tuple[str, ...]
+
+
+class _Copy(NamedTuple):
+    """A new header, then the source's bytes from `start` to `stop`."""
+
+    source: Path
+    target: Path
+    header: bytes
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return len(self.header) + self.stop - self.start
+
+
+def edit(
+    file: str | os.PathLike[str],
+    dest: str | os.PathLike[str] | None = None,
+    *,
+    set: Mapping[str, Any] | None = None,
+    remove: Iterable[str] = (),
+    dry_run: bool = False,
+    progress: ProgressCallback | None = None,
+) -> EditResult:
+    """Sets and removes metadata keys, in place or in a copy at `dest`.
+
+    A value takes the type that its key has, and text is parsed to it. A new key may state its type, as in
+    "llama.expert_count:u32". A token id may be given as the token's text.
+    """
+    remove = [remove] if isinstance(remove, str) else list(remove)
+    if not set and not remove:
+        raise UsageError("Nothing to edit: name a key to set or to remove.")
+    opened = open_gguf(file)
+    first = opened.headers[0]
+    notes: list[str] = []
+    metadata, changes = edited(first.metadata, set or {}, remove, notes)
+    header = encode_header(metadata, first.tensors, first.big_endian)
+    targets = _targets(opened.paths, dest)
+    # Only the first part of a split model holds the metadata.
+    copies = [
+        _Copy(opened.paths[0], targets[0], header, min(first.data_offset, first.file_size), first.file_size)
+    ]
+    if targets != opened.paths:
+        atomic.refuse_inputs(targets, opened.paths)
+        for source, target, other in list(zip(opened.paths, targets, opened.headers, strict=True))[1:]:
+            copies.append(_Copy(source, target, b"", 0, other.file_size))
+    if not dry_run and (changes or targets != opened.paths):
+        _write(copies, progress)
+    return EditResult(paths=targets, changes=changes, notes=tuple(notes))
+
+
+def _targets(sources: tuple[Path, ...], dest: str | os.PathLike[str] | None) -> tuple[Path, ...]:
+    if dest is None:
+        return sources
+    path = Path(dest)
+    if os.path.isdir(path) or os.fspath(dest).endswith(("/", os.sep)):
+        targets = [path / source.name for source in sources]
+    else:
+        targets = [path] if len(sources) == 1 else part_paths(path, len(sources))
+    in_place = os.path.abspath(targets[0]) == os.path.abspath(sources[0])
+    return sources if in_place else tuple(targets)
+
+
+def _write(copies: list[_Copy], progress: ProgressCallback | None) -> None:
+    total = sum(copy.size for copy in copies)
+    done = 0
+    with atomic.writing_to(copies[0].target), ExitStack() as pending:
+        atomic.require_space(copies[0].target, total)
+        # Nothing is renamed until all is written, and the first part, which llama.cpp opens, comes last.
+        for copy in copies:
+            before = _version(copy.source)
+            temporary = pending.enter_context(atomic.replacing(copy.target))
+            with temporary.open("wb") as output:
+                for chunk in _chunks(copy):
+                    start = output.tell()
+                    done += output.write(chunk)
+                    system.start_writeback(output.fileno(), start, len(chunk))
+                    if progress:
+                        progress(Progress("Writing", done, total))
+                output.flush()
+                system.sync(output.fileno())
+            if _version(copy.source) != before or before[0] != copy.stop:
+                raise SourceError(f"{copy.source} changed during the edit, and was left as it is. Try again.")
+
+
+def _chunks(copy: _Copy) -> Iterator[memoryview]:
+    yield memoryview(copy.header)
+    buffer = memoryview(bytearray(_CHUNK_BYTES))
+    # Windows cannot replace a file that is still open.
+    with closing(LocalFile(copy.source)) as source:
+        for offset in range(copy.start, copy.stop, _CHUNK_BYTES):
+            chunk = buffer[: copy.stop - offset]
+            source.read_into(offset, chunk)
+            yield chunk
+
+
+def _version(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ino

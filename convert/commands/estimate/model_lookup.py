@@ -1,0 +1,89 @@
+"""The best description of a model that can be had without its weights."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ggufsmith.commands.estimate import catalogue
+from ggufsmith.errors import GgufsmithError, NetworkError, SourceError
+from ggufsmith.model.loading import Model, declared_model, load_model
+from ggufsmith.source.checkpoint import open_checkpoint
+
+_PATIENCE_SECONDS = 3
+_NO_VOCABULARY = "Sizes leave out the vocabulary, which adds a few MB."
+
+
+class Found(NamedTuple):
+    model: Model
+    name: str
+    origin: str
+    config: Mapping[str, Any]
+
+
+def find_model(source: str | os.PathLike[str] | Mapping[str, Any], revision: str | None, mtp: bool) -> Found:
+    """A checkpoint's headers win over its config, and a config that can be read over the catalogue."""
+    if isinstance(source, Mapping):
+        return _of_config(source, str(source.get("model_type", "model")), "config", mtp, [])
+    text = os.path.expanduser(source)
+    if os.path.exists(text):
+        return _read(text, revision, mtp, remote=False)
+
+    entry = catalogue.find(text)
+    if entry is None:
+        try:
+            return _read(text, revision, mtp, remote=True)
+        except (SourceError, NetworkError) as error:
+            near = catalogue.nearest(text)
+            names = ", ".join(each.name for each in catalogue.entries())
+            error.add_note(f"Did you mean {near.name}?" if near else f"The built-in catalogue has {names}.")
+            raise
+    note = f"Using the built-in catalogue's config of {entry.hub_id}"
+    if "/" in text and text.casefold() in map(str.casefold, (entry.hub_id, *entry.aliases)):
+        try:
+            if _has_config(text, revision):
+                return _read(text, revision, mtp, remote=True)
+        except (SourceError, NetworkError) as error:
+            note += f" ({error.problems[0]})"
+        note += ", since the hub's cannot be read"
+    return _of_config(entry.config, entry.hub_id, "catalogue", mtp, [f"{note}."])
+
+
+def _has_config(hub_id: str, revision: str | None) -> bool:
+    """One short try, since the catalogue is at hand."""
+    import huggingface_hub as hub
+
+    try:
+        hub.get_hf_file_metadata(
+            hub.hf_hub_url(hub_id, "config.json", revision=revision), timeout=_PATIENCE_SECONDS
+        )
+    except Exception:
+        # The client raises its transport's errors as well as its own.
+        return isinstance(hub.try_to_load_from_cache(hub_id, "config.json", revision=revision), str)
+    return True
+
+
+def _read(place: str, revision: str | None, mtp: bool, *, remote: bool) -> Found:
+    notes: list[str] = []
+    described = open_checkpoint(place, revision=revision, weights=False, notes=notes)
+    name = described.hub_id or described.name
+    if not (place.endswith(".json") and os.path.isfile(place)):
+        try:
+            model = load_model(place, revision=revision, remote=remote, mtp=mtp, for_sizes=True)
+        except GgufsmithError as error:
+            notes.append(f"Only the config was used, and a conversion would stop: {error.problems[0]}")
+        else:
+            return Found(model, name, "checkpoint", described.config)
+    return _of_config(described.config, name, "config", mtp, notes)
+
+
+def _of_config(config: Mapping[str, Any], name: str, origin: str, mtp: bool, notes: list[str]) -> Found:
+    declared = declared_model(config, None, mtp=mtp)
+    model = Model(
+        architecture=declared.architecture,
+        metadata={"general.architecture": declared.architecture, **declared.metadata},
+        tensors=declared.tensors,
+        stored={},
+        notes=(*notes, _NO_VOCABULARY, *declared.notes),
+        declared=declared,
+    )
+    return Found(model, name, origin, config)

@@ -1,0 +1,151 @@
+"""Runs a file in llama.cpp beside its source in transformers.
+
+A position's error is the variance of its differences in logits over the variance of the source's, so a
+shift of all logits, which softmax ignores, does not count. The upper quartile is judged, not the worst
+position: one token that a router sends elsewhere proves nothing.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.base import extras, system
+from ggufsmith.base.progress import Progress, ProgressCallback
+from ggufsmith.commands.verify import llama_cpp
+from ggufsmith.commands.verify.tokens import first_difference
+from ggufsmith.commands.verify.verdict import Check
+from ggufsmith.errors import UnsupportedError, UsageError
+from ggufsmith.gguf_io.header.values import brief
+from ggufsmith.model import sharding
+from ggufsmith.model.loading import Model
+from ggufsmith.quant import formats, q8align
+from ggufsmith.source.gguf_file import GgufFile
+
+# Prose, digits after spaces, code, contractions and other scripts: where pre-tokenizers differ.
+PROMPT = (
+    "The lighthouse keeper's daughter counted 1207 gulls on Tuesday, and she didn't lose count once.\n\n"
+    "def area(width, height):\n    x =   12\n    return width * height + 3.14\n\n"
+    "Où est la gare? 火车站在哪里? 🚀 The capital of France is"
+)
+_MAX_PROMPT_BYTES = 2000
+# The error allowed to a file whose narrowest matrix has at least this many bits a weight.
+_BOUNDS = ((32, 1e-4), (16, 2e-3), (8, 3e-2), (4, 0.8))
+_PROVING_BITS = 8
+
+
+def require_engine(opened: GgufFile, prompt: str | None) -> None:
+    """Raises now what would otherwise come to light after all the weights were read."""
+    if prompt is not None and not (prompt.strip() and len(_as_text(prompt).encode()) <= _MAX_PROMPT_BYTES):
+        raise UsageError(f"The prompt must have between 1 and {_MAX_PROMPT_BYTES} bytes of text.")
+    reasons = {
+        "has no tensors": not opened.tensors,
+        "holds one rank's share": sharding.read_rank(opened.metadata, opened.paths[0]) is not None,
+        "is big-endian": opened.big_endian,
+        "has q8align experts": q8align.check_version(opened.metadata),
+    }
+    for reason in filter(reasons.get, reasons):
+        raise UnsupportedError(f"llama.cpp cannot run {opened.paths[0]}, which {reason}. Leave out --logits.")
+    llama_cpp.find_program()
+    extras.require("torch", "Comparing logits")
+    extras.require("transformers", "Comparing logits")
+
+
+def check_logits(
+    opened: GgufFile,
+    model: Model,
+    prompt: str | None,
+    *,
+    as_saved: bool,
+    threads: int | None,
+    notes: list[str],
+    progress: ProgressCallback | None,
+) -> list[Check]:
+    from ggufsmith.runner.source_logits import source_logits
+
+    text = PROMPT if prompt is None else _as_text(prompt)
+    threads = threads or system.usable_cores()
+    report = progress or (lambda _: None)
+    report(Progress("Comparing logits", 0, 2, "runs"))
+    try:
+        text, ids, logits = llama_cpp.engine_logits(opened.paths[0], text, threads)
+    except llama_cpp.EngineRefusal as refusal:
+        return [Check(name="logits", summary="", problems=(f"llama.cpp could not run the file: {refusal}",))]
+    trained = model.metadata.get(f"{model.architecture}.context_length")
+    if isinstance(trained, int) and len(ids) > trained:
+        raise UsageError(
+            f"The prompt has {len(ids)} tokens, and the model takes {trained}. Give a shorter one."
+        )
+    checks = [_check_ids(model, text, ids, notes)]
+    if logits.shape[1] != len(_tokens(model)):
+        problem = f"llama.cpp gives {logits.shape[1]:,} logits, and the source {len(_tokens(model)):,}"
+        return [*checks, Check(name="logits", summary="", problems=(problem,))]
+    report(Progress("Comparing logits", 1, 2, "runs"))
+    # Both get llama.cpp's ids, so that a wrong tokenizer and wrong weights show apart.
+    reference = source_logits(model, ids, as_saved=as_saved, threads=threads, notes=notes)
+    report(Progress("Comparing logits", 2, 2, "runs"))
+    # A file may lack the rows that only pad the source's head.
+    checks.append(_check_values(logits, reference[:, : logits.shape[1]], _narrowest_bits(opened), notes))
+    if not all(check.ok for check in checks):
+        # The conversion's warnings name the known limits of the engine.
+        notes += model.notes
+    return checks
+
+
+def _as_text(prompt: str) -> str:
+    return prompt.encode("utf-8", "replace").decode()
+
+
+def _tokens(model: Model) -> Any:
+    return model.metadata["tokenizer.ggml.tokens"]
+
+
+def _check_ids(model: Model, text: str, ids: list[int], notes: list[str]) -> Check:
+    from ggufsmith.runner.text import load_tokenizer, tokenizer_files_of
+
+    assert model.checkpoint is not None
+    try:
+        files = tokenizer_files_of(model)
+        # llama-results takes a control token's text for plain text.
+        expected = list(load_tokenizer(files)(text, split_special_tokens=True)["input_ids"])
+    except UnsupportedError as error:
+        notes.append(f"Token ids were not compared: {error}")
+        return Check(name="token ids", summary="nothing")
+    if files is not model.checkpoint.files:
+        notes.append(
+            "The source has no tokenizer.json, so its token ids come from the vocabulary as ggufsmith "
+            "read it. A misreading of the tokenizer would not show."
+        )
+    problems = []
+    if ids != expected:
+        at = first_difference(ids, expected)
+        names = dict(enumerate(_tokens(model)))
+        theirs, ours = (brief([names.get(number) for number in run[at : at + 3]]) for run in (ids, expected))
+        problems.append(f"from token {at}, llama.cpp cuts the prompt as {theirs}, and transformers as {ours}")
+    return Check(name="token ids", summary=f"{len(expected)} tokens of the prompt", problems=tuple(problems))
+
+
+def _narrowest_bits(opened: GgufFile) -> float:
+    return min(formats.FORMATS[tensor.type].bits_per_weight for tensor in opened.tensors.values())
+
+
+def _check_values(
+    logits: NDArray[np.float32], reference: NDArray[np.float32], bits: float, notes: list[str]
+) -> Check:
+    with np.errstate(all="ignore"):
+        errors = (logits - reference).var(axis=1, dtype=np.float64) / reference.var(axis=1)
+    if not np.isfinite(errors).all():
+        culprit = "transformers" if np.isfinite(logits).all() else "llama.cpp"
+        return Check(name="logits", summary="", problems=(f"{culprit} gives logits that are not finite",))
+    error = float(np.quantile(errors, 0.75))
+    bound = next((bound for least, bound in _BOUNDS if bits >= least), math.inf)
+    if bits < _PROVING_BITS:
+        notes.append(
+            f"At {bits:.3g} bits a weight, rounding moves the logits more than most faults would. "
+            "To prove a conversion by its logits, verify an f32 or bf16 file of the same source."
+        )
+    agreement = np.mean(logits.argmax(axis=1) == reference.argmax(axis=1))
+    summary = f"error {error:.2g} (worst position {errors.max():.2g}), same top token at {agreement:.0%}"
+    problem = f"the logits' error is {error:.2g}, and {bits:.3g} bits a weight allow {bound:.2g}"
+    return Check(name="logits", summary=summary, problems=() if error <= bound else (problem,))

@@ -1,0 +1,1 @@
+"""Our CPU engine for the routed experts of a GGUF file."""

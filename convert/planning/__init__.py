@@ -1,0 +1,1 @@
+"""Decides everything about a conversion: types, names and offsets."""

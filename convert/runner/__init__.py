@@ -1,0 +1,1 @@
+"""Runs a model in transformers, one layer at a time."""

@@ -1,0 +1,97 @@
+"""Turns whatever a checkpoint stores into float tensors under their usual names."""
+
+import re
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from ggufsmith.errors import SourceError, UnsupportedError
+from ggufsmith.source.elements import FP8, PLAIN_FLOATS
+from ggufsmith.source.files import Files
+from ggufsmith.source.quantized.weight_parts import AGAIN, objects_in
+from ggufsmith.source.raw import Widened
+from ggufsmith.source.stored import Stored
+
+# For each `quant_method`, the module and the function that replace the parts of each weight with one tensor.
+# They are imported on demand, since most checkpoints need none.
+DECODERS = {
+    "fp8": ("fp8", "decode_fp8"),
+    "fbgemm_fp8": ("fp8", "decode_fp8"),
+    "modelopt": ("fp8", "decode_fp8"),
+    "gptq": ("gptq", "decode_gptq"),
+    "awq": ("gptq", "decode_awq"),
+    "compressed-tensors": ("compressed", "decode_compressed"),
+    "bitsandbytes": ("bnb", "decode_bitsandbytes"),
+    "mxfp4": ("fp4", "decode_mxfp4"),
+}
+
+# What quantizes activations and the KV cache in other engines. The weights do not depend on it.
+_ACTIVATION_SCALE = re.compile(
+    r"[._](?:(?:input|output|activation)(?:_global)?_(?:scale(?:_ub)?|zero_point)"
+    r"|(?:q|k|v|kv|prob)_(?:scale|zero_point))$"
+)
+# Masks and counters, which a family drops by name.
+_INTEGER_BUFFERS = (".attn.bias", ".attention.bias", "causal_mask", "position_ids", "num_batches_tracked")
+
+
+def decode_tensors(
+    stored: Mapping[str, Stored], config: Mapping[str, Any], files: Files
+) -> dict[str, Stored]:
+    tensors = dict(stored)
+    if not tensors:
+        return tensors
+    settings = _settings(config, files)
+    method = settings.get("quant_method")
+    if method is not None and (not isinstance(method, str) or method not in DECODERS):
+        raise UnsupportedError(
+            f"the quantization method {method!s:.60} cannot be read (these can: {', '.join(DECODERS)}). "
+            "Convert from the float checkpoint; if this is one, remove quantization_config from its config"
+        )
+    # FP8 with its scales is plain to see, also where the config does not mention it.
+    if method is not None or any(tensor.dtype in FP8 for tensor in tensors.values()):
+        module, function = DECODERS[method or "fp8"]
+        getattr(import_module(f"ggufsmith.source.quantized.{module}"), function)(tensors, settings)
+        for name in [name for name in tensors if name.endswith(("_scale", "_point", "_ub"))]:
+            if _ACTIVATION_SCALE.search(name):
+                del tensors[name]
+    _only_floats(tensors, method)
+    return tensors
+
+
+def _settings(config: Mapping[str, Any], files: Files) -> dict[str, Any]:
+    for holder in (config, *objects_in([config.get("text_config")])):
+        settings = holder.get("quantization_config") or holder.get("compression_config")
+        if settings:
+            if not isinstance(settings, dict):
+                raise SourceError(f"quantization_config in the config is {settings!r:.60}, not an object")
+            if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+                return {"quant_method": "bitsandbytes", **settings}
+            return settings
+    # AutoGPTQ and AutoAWQ once kept their settings in files of their own.
+    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if (settings := files.json_object(name)) is not None:
+            return {"quant_method": method, **settings}
+    return {}
+
+
+def _only_floats(tensors: dict[str, Stored], method: str | None) -> None:
+    problems = []
+    for name, tensor in tensors.items():
+        if tensor.dtype in PLAIN_FLOATS:
+            continue
+        if tensor.dtype == "f64" or name.endswith(_INTEGER_BUFFERS):
+            tensors[name] = Widened(tensor)
+        elif tensor.dtype in FP8:
+            problems.append(f"tensor {name} is FP8, and its scale ({name}_scale_inv) is missing; {AGAIN}")
+        elif method is None:
+            problems.append(
+                f"tensor {name} holds integers ({tensor.dtype}), and the config has no quantization_config "
+                "that says how to decode them; restore it, or convert from the float checkpoint"
+            )
+        else:
+            problems.append(
+                f"tensor {name} holds integers ({tensor.dtype}) in a form that is not {method}'s usual one, "
+                "or its scales are missing; convert from the float checkpoint"
+            )
+    if problems:
+        raise SourceError(*problems)

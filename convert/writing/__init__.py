@@ -1,0 +1,1 @@
+"""Carries out planned work, and decides nothing."""

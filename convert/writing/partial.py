@@ -1,0 +1,137 @@
+"""A file that is still being written: `NAME.partial`, with a record of its progress after its last byte.
+
+Its header is written last, so nothing takes it for a model before it is one.
+"""
+
+import contextlib
+import os
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ggufsmith.base import system
+from ggufsmith.errors import OutputError
+from ggufsmith.planning.work import Target
+from ggufsmith.writing.work_units import Position
+
+START: Position = (-1, 0)
+_FINISHED: Position = (1 << 62, 0)
+
+_MAGIC = b"GGSMPART"
+_VERSION = 1
+# Magic, version, the run's key and the position, followed by a checksum of these.
+_RECORD = struct.Struct("<8sI16sqq")
+_RECORD_SIZE = _RECORD.size + 4
+
+
+def partial_path(target: Target) -> Path:
+    return beside(target.path, ".partial")
+
+
+def recorded_position(target: Target, key: bytes) -> Position | None:
+    """How far this very run has come in the file. None if it is another run's, or is not there."""
+    try:
+        descriptor = system.open_for_reading(partial_path(target))
+    except FileNotFoundError:
+        return None
+    with _closing(descriptor):
+        return _position_in(descriptor, target, key)
+
+
+def reopen(target: Target, key: bytes, least: Position = START) -> int:
+    """A descriptor for writing, if the file is still this run's and has come at least so far."""
+    try:
+        descriptor = system.open_for_writing(partial_path(target), create=False)
+    except FileNotFoundError:
+        raise _changed(target) from None
+    try:
+        position = _position_in(descriptor, target, key)
+        if position is None or position < least:
+            raise _changed(target)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def discard(target: Target) -> None:
+    with contextlib.suppress(OSError):
+        partial_path(target).unlink()
+
+
+def create(target: Target, key: bytes) -> None:
+    """Starts a new, empty file. A stray writer that still holds the old one open cannot reach it."""
+    discard(target)
+    with _closing(system.open_for_writing(partial_path(target))) as descriptor:
+        system.reserve(descriptor, target.size + _RECORD_SIZE)
+        system.write_at(descriptor, _record(key, START), target.size)
+
+
+def record(descriptor: int, target: Target, key: bytes, position: Position) -> None:
+    """Notes that all work up to `position` is done, after making sure that it is on the disk."""
+    system.sync(descriptor)
+    if os.fstat(descriptor).st_size != target.size + _RECORD_SIZE:
+        raise _changed(target)
+    # The next sync carries this to the disk. Until then the earlier record stands, which is still true.
+    system.write_at(descriptor, _record(key, position), target.size)
+
+
+def record_as_finished(target: Target, key: bytes) -> None:
+    with _closing(system.open_for_writing(partial_path(target), create=False)) as descriptor:
+        system.write_at(descriptor, _record(key, _FINISHED), target.size)
+
+
+def add_header(target: Target, key: bytes, end: Position) -> None:
+    """Refuses a file that lacks any of its work, as a header would make a model of its zeros."""
+    with _closing(reopen(target, key, end)) as descriptor:
+        system.write_at(descriptor, target.header, 0)
+        system.sync(descriptor)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps other runs off this output. The system frees the lock if we die."""
+    lock = beside(path, ".lock")
+    with _closing(system.open_for_writing(lock)) as descriptor:
+        # The last holder unlinks the file, so the one that we locked may have lost its name.
+        if not (
+            system.try_lock(descriptor)
+            and lock.exists()
+            and os.path.samestat(os.fstat(descriptor), lock.stat())
+        ):
+            raise OutputError(f"Another run is writing {path}. Wait for it, or choose another output.")
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                lock.unlink()
+
+
+@contextlib.contextmanager
+def _closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _position_in(descriptor: int, target: Target, key: bytes) -> Position | None:
+    data = bytearray(_RECORD_SIZE + 1)
+    if system.read_at(descriptor, data, target.size) != _RECORD_SIZE:
+        return None
+    position = _RECORD.unpack_from(data)[-2:]
+    return (position[0], position[1]) if data[:-1] == _record(key, position) else None
+
+
+def _changed(target: Target) -> OutputError:
+    return OutputError(f"Something else changed or deleted {partial_path(target)}. Run the command again.")
+
+
+def _record(key: bytes, position: Sequence[int]) -> bytes:
+    body = _RECORD.pack(_MAGIC, _VERSION, key, *position)
+    return body + zlib.crc32(body).to_bytes(4, "little")
+
+
+def beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)

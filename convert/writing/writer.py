@@ -1,0 +1,115 @@
+"""Carries out planned work safely: checks, locks, resumes or starts afresh, and publishes."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from ggufsmith.base import atomic, system
+from ggufsmith.base.progress import Progress, ProgressCallback
+from ggufsmith.base.sizes import format_size
+from ggufsmith.errors import WeightError
+from ggufsmith.planning.work import Target, Work
+from ggufsmith.writing import partial, publishing
+from ggufsmith.writing.work_units import output_bytes
+
+# Fills the partial files of the work, and reports the bytes that it has added.
+Filler = Callable[[Work, Callable[[int], None]], None]
+
+
+def check_room(work: Work, inputs: Iterable[Path]) -> None:
+    """Raises if an output is an input or is no file, or if a disk lacks the space."""
+    targets = work.targets.values()
+    atomic.refuse_inputs([target.path for target in targets], inputs)
+    needs: dict[int, tuple[Path, int]] = {}
+    for target in targets:
+        with atomic.writing_to(target.path):
+            atomic.landing_place(target.path)
+            disk = atomic.nearest_folder(target.path).stat().st_dev
+            earlier = partial.partial_path(target)
+            taken = system.allocated_bytes(earlier) if earlier.is_file() else 0
+            path, size = needs.get(disk, (target.path, 0))
+            needs[disk] = path, size + target.size - taken
+    for path, size in needs.values():
+        atomic.require_space(path, size)
+
+
+@contextlib.contextmanager
+def claimed(work: Work) -> Iterator[None]:
+    """Makes the output folders, and keeps other runs off these outputs."""
+    with contextlib.ExitStack() as locks:
+        for first in dict.fromkeys(target.first for target in work.targets.values()):
+            with atomic.writing_to(first):
+                first.parent.mkdir(parents=True, exist_ok=True)
+                locks.enter_context(partial.locked(first))
+        yield
+
+
+def write(work: Work, fill: Filler, progress: ProgressCallback | None, notes: list[str]) -> int:
+    """Writes every target of claimed work. Returns the bytes that an earlier run had written already."""
+    total = sum(target.size for target in work.targets.values())
+
+    def report(done: int) -> None:
+        if progress:
+            progress(Progress("writing", done, total))
+
+    try:
+        _prepare(work, notes)
+        resumed = recorded_bytes(work)
+        report(resumed)
+        fill(work, lambda added: report(min(resumed + added, total)))
+        report(total)
+        publishing.publish(work)
+    except BaseException as error:
+        _keep_or_discard(work, error)
+        raise
+    return resumed
+
+
+def recorded_bytes(work: Work) -> int:
+    """The tensor data that the partial files are known to hold."""
+    positions = {index: _position(target, work) for index, target in work.targets.items()}
+    total = 0
+    for job in work.jobs:
+        for index in job.targets:
+            reached, elements = positions[index]
+            if job.index <= reached:
+                total += output_bytes(job.only((index,)), elements if job.index == reached else job.view.size)
+    return total
+
+
+def _position(target: Target, work: Work) -> tuple[int, int]:
+    with contextlib.suppress(OSError):
+        return partial.recorded_position(target, work.key) or partial.START
+    return partial.START
+
+
+def _prepare(work: Work, notes: list[str]) -> None:
+    publishing.recover(work)
+    stale = None
+    for target in work.targets.values():
+        with atomic.writing_to(target.path):
+            if partial.recorded_position(target, work.key) is None:
+                if partial.partial_path(target).exists():
+                    stale = partial.partial_path(target)
+                partial.create(target, work.key)
+    if stale:
+        notes.append(
+            f"{stale} was left by a run with another source, options or version, so this one started afresh."
+        )
+
+
+def _keep_or_discard(work: Work, error: BaseException) -> None:
+    """Partial files stay only when the same command could finish them."""
+    done = recorded_bytes(work) if work.resumable and not isinstance(error, WeightError) else 0
+    if not done:
+        publishing.forget(work)
+        for target in work.targets.values():
+            partial.discard(target)
+        return
+    kept = [path for target in work.targets.values() if (path := partial.partial_path(target)).exists()]
+    where = f"{kept[0]} and {len(kept) - 1} more" if len(kept) > 1 else kept[0]
+    error.add_note(
+        f"{format_size(done)} of finished work is kept in {where} "
+        f"({format_size(sum(map(system.allocated_bytes, kept)))} on disk). "
+        "Run the same command to go on, or delete it."
+    )
