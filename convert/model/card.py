@@ -11,7 +11,7 @@ import numpy as np
 from ggufsmith.errors import GgufsmithError, SourceError, UsageError
 from ggufsmith.model.names import name_parts, size_label, titled
 from ggufsmith.source.files import Files, read_json
-from ggufsmith.vocab.tokenizer_config import GENERATION_CONFIG, json_object
+from ggufsmith.vocab.tokenizer_config import GENERATION_CONFIG
 
 MAX_FRONT_MATTER = 1 << 20
 _CARD = "README.md"
@@ -223,7 +223,7 @@ def _from_name(model_id: str, parameters: int) -> dict[str, str]:
 
 
 def _sampling_defaults(files: Files, notes: list[str]) -> dict[str, Any]:
-    generation = json_object(files, GENERATION_CONFIG)
+    generation = files.json_object(GENERATION_CONFIG) or {}
     values = {}
     for key, kind in _SAMPLING.items():
         spelling = key if key in generation else _GENERATION_SPELLINGS.get(key, key)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ggufsmith.base.text import decode_text
 from ggufsmith.errors import SourceError, UsageError, reported_as
 from ggufsmith.quant.recipes import files
 from ggufsmith.quant.recipes.rules import Recipe, RecipeError
@@ -28,10 +29,7 @@ def read_recipe(path: Path, model: Model, protected: Mapping[str, str], notes: l
     try:
         if len(content) > _MAX_RECIPE_BYTES:
             raise RecipeError(f"it is no GGUF, and a recipe is at most {_MAX_RECIPE_BYTES >> 20} MiB")
-        utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-        recipe = files.parse_recipe(content.decode("utf-16" if utf16 else "utf-8-sig"))
-    except UnicodeError as error:
-        raise SourceError(f"recipe {path} is neither a GGUF nor UTF-8 text") from error
+        recipe = files.parse_recipe(decode_text(content, f"recipe {path} is no GGUF, and"))
     except RecipeError as error:
         raise SourceError(*(f"recipe {path}: {problem}" for problem in error.args)) from error
 

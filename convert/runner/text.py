@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.base import extras
+from ggufsmith.base.text import text_stream
 from ggufsmith.calibration.settings import DEFAULT_TOKENS, MIN_TOKENS
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError, reported_as
 from ggufsmith.model.loading import Model
@@ -112,17 +113,15 @@ def _check_readable(path: Path) -> None:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    with reported_as(SourceError, OSError, about=f"cannot read the text {path}"):
-        with path.open("rb") as start:
-            utf16 = start.read(2) in (b"\xff\xfe", b"\xfe\xff")
-        with path.open(encoding="utf-16" if utf16 else "utf-8-sig") as file:
-            try:
-                for line in file:
-                    if "\0" in line:
-                        raise UnicodeError("it holds a zero byte")
-                    yield line
-            except UnicodeError as error:
-                raise SourceError(f"{path} is not Unicode text ({error}); save it as UTF-8") from error
+    about = f"cannot read the text {path}"
+    with reported_as(SourceError, OSError, about=about), path.open("rb") as file, text_stream(file) as lines:
+        try:
+            for line in lines:
+                if "\0" in line:
+                    raise UnicodeError("it holds a zero byte")
+                yield line
+        except UnicodeError as error:
+            raise SourceError(f"{path} is not Unicode text ({error}); save it as UTF-8") from error
 
 
 def _holds_records(path: Path) -> bool:

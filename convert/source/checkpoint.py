@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ggufsmith.base.progress import ProgressCallback
+from ggufsmith.base.text import json_object
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.source import live
-from ggufsmith.source.files import Files, MemoryFiles, WithTokenizer, decode_json_object, read_bytes
+from ggufsmith.source.files import Files, MemoryFiles, WithTokenizer, read_bytes
 from ggufsmith.source.quantized.dispatch import decode_tensors
 from ggufsmith.source.repository import Folder, Repository, no_such_folder
 from ggufsmith.source.stored import Stored
@@ -202,7 +203,7 @@ class _Opener:
         if not isinstance(config, str | os.PathLike):
             return live.config_of(config)
         if os.path.isfile(config):
-            return decode_json_object(read_bytes(Path(config)), str(config))
+            return json_object(read_bytes(Path(config)), str(config), code_page=True)
         return _own_config(self.repository(config))
 
 

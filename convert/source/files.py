@@ -1,19 +1,20 @@
 """The small files beside the weights: config, tokenizer, chat templates, model card."""
 
-import json
+import re
 from abc import ABC, abstractmethod
 from builtins import bytes as Bytes
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ggufsmith.base.text import decode_json, decode_text, json_object
 from ggufsmith.errors import SourceError, reported_as
 
 # The largest published tokenizer.json has about 35 MB.
 MAX_FILE_BYTES = 256 << 20
-MAX_JSON_DEPTH = 64
 TEMPLATE_FOLDER = "additional_chat_templates"
 _MODEL_FILES = ("config.json", "generation_config.json", "README.md")
+_HOLDS_TOKENS = re.compile("token|vocab|tekken|template")
 
 
 class Files(ABC):
@@ -39,9 +40,8 @@ class Files(ABC):
         return None if data is None else decode_json(data, self.describe(name))
 
     def json_object(self, name: str) -> dict[str, Any] | None:
-        """For a config or an index: an object of bounded depth, whose text hardly matters."""
-        data = self.bytes(name)
-        return None if data is None else decode_json_object(data, self.describe(name))
+        data, code_page = self.bytes(name), not _HOLDS_TOKENS.search(name)
+        return None if data is None else json_object(data, self.describe(name), code_page=code_page)
 
 
 class FolderFiles(Files):
@@ -127,50 +127,3 @@ def check_small(size: int, where: str) -> None:
 def refuse_lfs_pointer(start: Bytes, where: str) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise SourceError(f"{where} is a git-lfs pointer, not the file itself; run `git lfs pull` there")
-
-
-def decode_text(data: Bytes, where: str) -> str:
-    """Unicode text as Python reads a text file: without a byte order mark, and with plain newlines."""
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise SourceError(f"{where} is not Unicode text ({error}); save it as UTF-8") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def decode_json(data: Bytes, where: str) -> Any:
-    try:
-        return json.loads(data)
-    except UnicodeDecodeError as error:
-        raise SourceError(f"{where} is not Unicode text ({error}); save it as UTF-8") from error
-    except ValueError as error:
-        raise SourceError(f"{where} is not valid JSON ({error}); mend it or download it again") from error
-    except RecursionError:
-        raise _too_deep(where) from None
-
-
-def decode_json_object(data: Bytes, where: str) -> dict[str, Any]:
-    value = decode_json(_from_code_page(data), where)
-    if not isinstance(value, dict):
-        raise SourceError(f"{where} must hold a JSON object, not {json.dumps(value)[:40]}")
-    level: list[Any] = [value]
-    for _ in range(MAX_JSON_DEPTH):
-        children = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-        if not level:
-            return value
-    raise _too_deep(where)
-
-
-def _from_code_page(data: Bytes) -> Bytes:
-    """Windows' tools save in a code page. Guessing it is harmless in a config, unlike in a tokenizer."""
-    if json.detect_encoding(data) == "utf-8":
-        try:
-            data.decode()
-        except UnicodeDecodeError:
-            return data.decode("cp1252", "replace").encode()
-    return data
-
-
-def _too_deep(where: str) -> SourceError:
-    return SourceError(f"{where} is nested deeper than the limit of {MAX_JSON_DEPTH} levels")

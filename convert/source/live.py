@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.base.scratch import Scratch
+from ggufsmith.base.text import json_object
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError
 from ggufsmith.source.elements import CARRIERS, TORCH_NAMES, row_length
-from ggufsmith.source.files import FolderFiles, decode_json_object
+from ggufsmith.source.files import FolderFiles
 from ggufsmith.source.stored import Stored
 
 
@@ -100,7 +101,7 @@ def config_of(config: Any) -> dict[str, Any]:
         text = json.dumps(dict(config), default=_as_json)
     else:
         raise UsageError(f"config must be a transformers config, a dict or a path, not {config!r:.80}")
-    return decode_json_object(text.encode(), "the config")
+    return json_object(text.encode(), "the config")
 
 
 def _as_json(value: Any) -> Any:

@@ -4,9 +4,10 @@ import math
 import reprlib
 from typing import Any
 
+from ggufsmith.base.text import decode_json
 from ggufsmith.errors import SourceError, UnsupportedError
 from ggufsmith.source.elements import CARRIERS
-from ggufsmith.source.files import decode_json, refuse_lfs_pointer
+from ggufsmith.source.files import refuse_lfs_pointer
 from ggufsmith.source.raw import RawTensor, WeightFile, read_bytes_at
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit

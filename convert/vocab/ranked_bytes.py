@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ggufsmith.errors import SourceError, UnsupportedError
 from ggufsmith.vocab import pre_tokenizers
 from ggufsmith.vocab.merges import pairs_from_ranks
-from ggufsmith.vocab.tokenizer_config import Settings, json_object
+from ggufsmith.vocab.tokenizer_config import Settings
 from ggufsmith.vocab.vocabulary import BYTE_LEVEL, AddedToken, Vocabulary, checked_ids, note_nfc, quoted
 
 TEKKEN_JSON = "tekken.json"
@@ -100,7 +100,7 @@ def _built_in_specials(tokenizer_class: str, first: int) -> dict[int, str]:
 
 def read_tekken(settings: Settings, override: str | None) -> Vocabulary:
     origin = settings.files.describe(TEKKEN_JSON)
-    tekken = json_object(settings.files, TEKKEN_JSON)
+    tekken = settings.files.json_object(TEKKEN_JSON) or {}
     try:
         config = tekken["config"]
         reserved, size = config["default_num_special_tokens"], config["default_vocab_size"]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggufsmith.errors import SourceError
-from ggufsmith.vocab.tokenizer_config import Settings, json_object
+from ggufsmith.vocab.tokenizer_config import Settings
 from ggufsmith.vocab.vocabulary import quoted
 
 _KEY = "tokenizer.chat_template"
@@ -70,7 +70,7 @@ def _read_templates(settings: Settings, notes: list[str]) -> dict[str, str]:
     stated = _named(settings.values.get("chat_template"), settings.origin)
     # chat_template.json belongs to a processor; the tokenizer itself reads its own config.
     return (
-        stated or _named(json_object(files, _JSON).get("chat_template"), files.describe(_JSON))
+        stated or _named((files.json_object(_JSON) or {}).get("chat_template"), files.describe(_JSON))
     ) | templates
 
 

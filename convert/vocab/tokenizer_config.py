@@ -13,16 +13,6 @@ _SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 _ADDED_TOKENS = "added_tokens.json"
 
 
-def json_object(files: Files, name: str) -> dict[str, Any]:
-    """The object in the file `name`, empty when there is no such file."""
-    content = files.json(name)
-    if content is None:
-        return {}
-    if not isinstance(content, dict):
-        raise SourceError(f"{files.describe(name)} must hold a JSON object. Download or save it again.")
-    return content
-
-
 def added_token(number: object, entry: object, origin: str) -> AddedToken:
     """One added token, as tokenizer.json and tokenizer_config.json both spell it."""
     if isinstance(number, str) and number.isascii() and number.isdigit() and len(number) < 12:
@@ -44,14 +34,14 @@ class Settings:
     def __init__(self, files: Files, config: Mapping[str, Any]) -> None:
         self.files = files
         self.origin = files.describe(TOKENIZER_CONFIG)
-        self.values = dict(json_object(files, TOKENIZER_CONFIG))
-        self.generation = json_object(files, GENERATION_CONFIG)
+        self.values = files.json_object(TOKENIZER_CONFIG) or {}
+        self.generation = files.json_object(GENERATION_CONFIG) or {}
         inner = config.get("text_config")
         outer = {key: value for key, value in config.items() if value is not None}
         self.config = {**(inner if isinstance(inner, dict) else {}), **outer}
         # The older files count only for a tokenizer that was saved before this key replaced them.
         self._is_legacy = self.values.get("added_tokens_decoder") is None
-        for key, value in json_object(files, _SPECIAL_TOKENS_MAP).items():
+        for key, value in (files.json_object(_SPECIAL_TOKENS_MAP) or {}).items():
             if self._is_legacy and isinstance(value, list) and isinstance(self.values.get(key), list):
                 self.values[key] = self.values[key] + value
             elif self._is_legacy or key not in self.values:
@@ -87,7 +77,7 @@ class Settings:
     def added_tokens(self) -> list[AddedToken]:
         if self._is_legacy:
             origin = self.files.describe(_ADDED_TOKENS)
-            entries = json_object(self.files, _ADDED_TOKENS).items()
+            entries = (self.files.json_object(_ADDED_TOKENS) or {}).items()
             return [added_token(number, {"content": text}, origin) for text, number in entries]
         decoder = self.values["added_tokens_decoder"]
         if not isinstance(decoder, dict):

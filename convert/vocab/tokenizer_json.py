@@ -5,7 +5,7 @@ from typing import Any
 from ggufsmith.errors import SourceError, UnsupportedError
 from ggufsmith.vocab import pre_tokenizers
 from ggufsmith.vocab.merges import checked_pairs, joined_merges
-from ggufsmith.vocab.tokenizer_config import Settings, added_token, json_object
+from ggufsmith.vocab.tokenizer_config import Settings, added_token
 from ggufsmith.vocab.vocabulary import (
     BYTE_LEVEL,
     PREFIX,
@@ -34,7 +34,7 @@ def read_tokenizer_json(
     settings: Settings, architecture: str, override: str | None, notes: list[str]
 ) -> Vocabulary:
     origin = settings.files.describe(TOKENIZER_JSON)
-    tokenizer = json_object(settings.files, TOKENIZER_JSON)
+    tokenizer = settings.files.json_object(TOKENIZER_JSON) or {}
     model = _bpe_model(tokenizer, origin)
     steps = steps_of(tokenizer.get("pre_tokenizer"), "pretokenizers", origin)
     normalizers = steps_of(tokenizer.get("normalizer"), "normalizers", origin)

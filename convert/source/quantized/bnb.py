@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ggufsmith.base.scratch import Scratch
+from ggufsmith.base.text import json_object
 from ggufsmith.errors import UnsupportedError
 from ggufsmith.source.elements import CARRIERS, PLAIN_FLOATS, Floats, nibble_values, to_floats
-from ggufsmith.source.files import decode_json_object
 from ggufsmith.source.quantized.scaled import Grid, ScaledTensor, apply_by_run
 from ggufsmith.source.quantized.weight_parts import Parts, blocks_in, is_count, weights_with
 from ggufsmith.source.raw import Whole, read_many
@@ -99,7 +99,7 @@ def decode_bitsandbytes(tensors: dict[str, Stored], settings: Mapping[str, Any])
     states = list(read_many([parts.take(next(filter(parts.has, _STATES)), ("u8",)) for parts in weights]))
     for parts, state in zip(weights, states, strict=True):
         where = f"the quant_state of tensor {parts.prefix}"
-        parts.put("", _FourBitTensor(parts, decode_json_object(state.tobytes(), where)))
+        parts.put("", _FourBitTensor(parts, json_object(state.tobytes(), where)))
     _decode_int8(tensors)
 
 
