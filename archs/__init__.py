@@ -9,9 +9,13 @@ from ggufsmith.archs.parts.experts import put_experts, routed_experts, router
 from ggufsmith.archs.parts.fields import decoder, mixture
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Field, Require, Rule, Without
+from ggufsmith.archs.traits import ROUTING_KEYS, SIGMOID, SOFTMAX, Router, Tokenizer
 from ggufsmith.archs.view import View, computed, concat, stack
 
 __all__ = [
+    "ROUTING_KEYS",
+    "SIGMOID",
+    "SOFTMAX",
     "Architecture",
     "Block",
     "Builder",
@@ -19,7 +23,9 @@ __all__ = [
     "Hparams",
     "Require",
     "Rope",
+    "Router",
     "Rule",
+    "Tokenizer",
     "View",
     "Without",
     "architecture",

@@ -8,9 +8,9 @@ import numpy as np
 from ggufsmith.archs import registry
 from ggufsmith.archs.config import shown
 from ggufsmith.archs.declaration import Architecture, Declared, declare
-from ggufsmith.archs.errors import ArchitectureError, Mismatch, Refused
 from ggufsmith.archs.facts import FileFacts, TensorReader, plain
 from ggufsmith.archs.tensor_usage import Shapes
+from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError
 
 _SHOWN = 10
 
@@ -29,15 +29,15 @@ def recover(
     `read` gives a small tensor's values by name. Some rope scalings are recorded nowhere else.
     """
     name = metadata.get("general.architecture")
-    candidates = [known for known in registry.architectures() if isinstance(name, str) and known.name == name]
+    candidates = list(registry.named(name))
     if not candidates:
-        raise Refused(f"the architecture {shown(name)} is not one that can be restored")
-    failures: list[ArchitectureError] = []
+        raise UnsupportedError(f"the architecture {shown(name)} is not one that can be restored")
+    failures: list[GgufsmithError] = []
     fitting = []
     for known in candidates:
         try:
             fitting.append(_recover_as(known, FileFacts(known.name, metadata, gguf_shapes, read)))
-        except ArchitectureError as failure:
+        except GgufsmithError as failure:
             failures.append(failure)
     if not fitting:
         raise min(failures, key=lambda failure: len(failure.args))
@@ -50,16 +50,18 @@ def _recover_as(known: Architecture, file: FileFacts) -> tuple[Architecture, dic
         for setting in known.settings:
             setting.recover(file, config)
     except (TypeError, ValueError, ArithmeticError, LookupError) as error:
-        raise Mismatch(
+        raise SourceError(
             f"the file's {known.name}.* keys are incomplete or of the wrong types ({error})"
         ) from None
     try:
         declared = declare_like(known, config, file.shapes)
-    except ArchitectureError as failure:
+    except GgufsmithError as failure:
         reworded = (str(problem).replace("config.json", "the file's metadata") for problem in failure.args)
         raise type(failure)(*reworded) from None
     if problems := _tensor_problems(declared, file.shapes):
-        raise Mismatch(*problems[:_SHOWN], *[f"and {len(problems) - _SHOWN} more"] * (len(problems) > _SHOWN))
+        raise SourceError(
+            *problems[:_SHOWN], *[f"and {len(problems) - _SHOWN} more"] * (len(problems) > _SHOWN)
+        )
     return known, config, file.lost + _lost_keys(declared, file)
 
 

@@ -1,17 +1,19 @@
 """What an architecture is, and what comes of applying one to a checkpoint."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from ggufsmith.archs import kinds
 from ggufsmith.archs.builder import Builder
 from ggufsmith.archs.config import Config, Hparams
 from ggufsmith.archs.cuts import Cut
-from ggufsmith.archs.errors import Mismatch, Refused
+from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Setting
 from ggufsmith.archs.tensor_usage import Ledger, Shapes
+from ggufsmith.archs.traits import Router, Tokenizer
 from ggufsmith.archs.view import View
+from ggufsmith.errors import SourceError, UnsupportedError
 
 Describe = Callable[[Hparams, Builder], None]
 
@@ -28,24 +30,44 @@ class Architecture:
     model_types: tuple[str, ...]
     settings: tuple[Setting, ...]
     describe: Describe
+    # The prefix that a checkpoint of the base model lacks.
     body: str
+    # Whether llama.cpp loads `ffn_gate_up_exps` for it.
     fuses_gate_up: bool
+    # A published model of the family.
+    hub_id: str | None = None
+    router: Router | None = None
+    tokenizer: Tokenizer = field(default_factory=Tokenizer)
+    # What llama.cpp takes an absent key for, where that is particular to this architecture.
+    key_defaults: Mapping[str, Any] = field(default_factory=dict)
+    # Which matrices transformers holds as [in, out]. An adapter's factors lie the same way round.
+    inputs_first: Literal["layers", "experts"] | None = None
+    # Parts of published tensor names, each with its spelling in a live model, which adapters use.
+    live_names: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def has_own_rope_base(self) -> bool:
+        """Whether the config spells the rope base in a way of its own, which transformers overlooks."""
+        return any(isinstance(setting, Rope) and setting.base_keys for setting in self.settings)
 
 
 @dataclass(frozen=True)
 class Declared:
-    architecture: str
+    family: Architecture
     hparams: Hparams
     metadata: dict[str, Any]
     tensors: dict[str, View]
     vocab_size: int
-    dropped: dict[str, str]
     notes: list[str]
     keep_f32: set[str]
     cuts: dict[str, Cut]
     # The source names of (head, embedding), if the config ties them and both are stored. transformers then
     # ties them only if they are equal, so the head is kept. Whoever finds them equal may declare without it.
     stored_tie: tuple[str, str] | None = None
+
+    @property
+    def architecture(self) -> str:
+        return self.family.name
 
 
 def architecture(
@@ -55,11 +77,17 @@ def architecture(
     model_type: str | tuple[str, ...],
     body: str = "model",
     fuses_gate_up: bool = False,
+    hub_id: str | None = None,
+    router: Router | None = None,
+    tokenizer: Tokenizer | None = None,
+    key_defaults: Mapping[str, Any] | None = None,
+    inputs_first: Literal["layers", "experts"] | None = None,
+    live_names: Mapping[str, str] | None = None,
 ) -> Callable[[Describe], Architecture]:
     """Makes an architecture of a function that describes its tensors.
 
-    `name` is llama.cpp's, and `classes` and `model_type` are those of config.json. `body` is the prefix that
-    a checkpoint of the base model lacks. `fuses_gate_up` says that llama.cpp loads `ffn_gate_up_exps` for it.
+    `name` is llama.cpp's, and `classes` and `model_type` are those of config.json.
+    `Architecture` explains the other arguments.
     """
 
     def decorate(describe: Describe) -> Architecture:
@@ -71,6 +99,12 @@ def architecture(
             describe,
             body,
             fuses_gate_up,
+            hub_id,
+            router,
+            tokenizer or Tokenizer(),
+            key_defaults or {},
+            inputs_first,
+            live_names or {},
         )
 
     return decorate
@@ -78,7 +112,7 @@ def architecture(
 
 def _read_config(architecture: Architecture, raw: Mapping[str, Any]) -> tuple[Config, Hparams]:
     if not isinstance(raw, Mapping):
-        raise Mismatch("config.json must hold an object")
+        raise SourceError("config.json must hold an object")
     config, h = Config(raw), Hparams()
     for setting in architecture.settings:
         setting.read(config, h)
@@ -86,7 +120,7 @@ def _read_config(architecture: Architecture, raw: Mapping[str, Any]) -> tuple[Co
         for setting in architecture.settings:
             setting.check(config, h)
     if config.problems:
-        raise Mismatch(*config.problems, *config.refusals)
+        raise SourceError(*config.problems, *config.refusals)
     return config, h
 
 
@@ -115,7 +149,7 @@ def declare(
             "convert without --fuse-gate-up-exps"
         )
     if reader.refusals:
-        raise Refused(*reader.refusals)
+        raise UnsupportedError(*reader.refusals)
 
     keys = {key: value for setting in architecture.settings for key, value in setting.keys(h).items()}
     m = Builder(Ledger(shapes, architecture.body), keys, fuse_gate_up=fuse_gate_up, mtp=mtp)
@@ -130,14 +164,13 @@ def declare(
         if not _fits(value)
     ]
     if problems:
-        raise Mismatch(*problems)
+        raise SourceError(*problems)
     return Declared(
-        architecture=architecture.name,
+        family=architecture,
         hparams=h,
         metadata={f"{architecture.name}.{key}": value for key, value in keys.items()},
         tensors=m.tensors,
         vocab_size=m.tensors["token_embd.weight"].shape[0],
-        dropped=m.ledger.dropped,
         notes=reader.notes + m.notes,
         keep_f32=m.keep_f32,
         cuts=m.cuts,

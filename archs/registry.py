@@ -3,13 +3,15 @@
 import importlib
 import pkgutil
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from ggufsmith.archs import families
 from ggufsmith.archs.config import shown, text_model_config
 from ggufsmith.archs.declaration import Architecture
-from ggufsmith.archs.errors import Mismatch, Refused
+from ggufsmith.archs.traits import Tokenizer
+from ggufsmith.errors import SourceError, UnsupportedError
 
 ENTRY_POINT_GROUP = "ggufsmith.architectures"
 
@@ -34,6 +36,12 @@ def built_in() -> tuple[Architecture, ...]:
     return tuple(found for module in modules for found in _declared_in(module))
 
 
+def _with_usual_tokenizer(plugged: Architecture) -> Architecture:
+    """A plug-in under the name of a built-in family has that family's tokenizer, unless it states one."""
+    usual = next((known for known in built_in() if known.name == plugged.name), plugged)
+    return replace(plugged, tokenizer=usual.tokenizer) if plugged.tokenizer == Tokenizer() else plugged
+
+
 @cache
 def _plug_ins() -> tuple[tuple[Architecture, ...], tuple[str, ...]]:
     """What other packages register, and why some of it did not load."""
@@ -46,7 +54,7 @@ def _plug_ins() -> tuple[tuple[Architecture, ...], tuple[str, ...]]:
             declared = _declared_in(entry.load())
             if not declared:
                 raise TypeError("it declares no architecture")
-            found += declared
+            found += map(_with_usual_tokenizer, declared)
         except Exception as error:  # Other people's code may raise anything.
             failures.append(f"the plug-in {entry.name} ({entry.value}) did not load: {error!r}")
     return tuple(found), tuple(failures)
@@ -56,6 +64,11 @@ def architectures() -> Iterator[Architecture]:
     """Ours first, so that a plug-in cannot change how a known model converts."""
     yield from built_in()
     yield from _plug_ins()[0]
+
+
+def named(name: object) -> Iterator[Architecture]:
+    """The declarations that write this `general.architecture`."""
+    return (known for known in architectures() if isinstance(name, str) and known.name == name)
 
 
 def plug_in_failures() -> tuple[str, ...]:
@@ -76,15 +89,17 @@ def _class_key(name: str) -> str:
 def _identity(config: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """The config's class names and model types."""
     if not isinstance(config, Mapping):
-        raise Mismatch("config.json must hold an object")
+        raise SourceError("config.json must hold an object")
     classes = config.get("architectures") or []
     classes = [classes] if isinstance(classes, str) else classes
     if not isinstance(classes, list | tuple) or not all(isinstance(name, str) for name in classes):
-        raise Mismatch(f"config.json: architectures is {shown(classes)}, but must be a list of class names")
+        raise SourceError(
+            f"config.json: architectures is {shown(classes)}, but must be a list of class names"
+        )
     types = [config.get("model_type"), text_model_config(config).get("model_type")]
     model_types = [name for name in types if isinstance(name, str) and name]
     if not classes and not model_types:
-        raise Mismatch(
+        raise SourceError(
             "config.json has neither architectures nor model_type: add one from the original config"
         )
     return list(classes), model_types
@@ -99,7 +114,7 @@ def find(config: Mapping[str, Any]) -> Architecture:
             return known
         if not classes and set(model_types).intersection(known.model_types):
             return known
-    raise Refused(_why_not(classes, model_types), *plug_in_failures())
+    raise UnsupportedError(_why_not(classes, model_types), *plug_in_failures())
 
 
 def _why_not(classes: list[str], model_types: list[str]) -> str:

@@ -21,28 +21,6 @@ def invert(views: Mapping[str, View]) -> dict[str, View]:
     return found
 
 
-def unused(views: Mapping[str, View] | Iterable[View]) -> list[str]:
-    """The sources of which the views take some elements and leave others."""
-    outputs = list(views.values() if isinstance(views, Mapping) else views)
-    whole: set[str] = set()
-    touched: dict[str, None] = {}
-    picks: dict[tuple[View, int], set[range]] = defaultdict(set)
-    while outputs:
-        view = outputs.pop()
-        if isinstance(view, Source):
-            whole.add(view.name)
-        elif isinstance(view, Sliced):
-            taken = picks[view.base, view.axis]
-            if not taken:
-                touched.update(dict.fromkeys(view.sources()))
-            taken.add(view.picked)
-            if _ordered(taken, view.base.shape[view.axis]):
-                outputs.append(view.base)
-        else:
-            outputs.extend(view.inputs)
-    return sorted(name for name in touched if name not in whole)
-
-
 def _assign(target: View, value: View, found: dict[str, View], pieces: _Pieces) -> None:
     match target:
         case Source():

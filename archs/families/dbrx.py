@@ -18,6 +18,7 @@ from ggufsmith.archs.parts.fields import (
 )
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Field, Require
+from ggufsmith.archs.traits import Router
 from ggufsmith.archs.view import View, stack
 
 
@@ -54,6 +55,8 @@ from ggufsmith.archs.view import View, stack
     *CAUSAL,
     model_type="dbrx",
     body="transformer",
+    hub_id="databricks/dbrx-instruct",
+    router=Router(),
 )
 def dbrx(h: Hparams, m: Builder) -> None:
     m.keys["attention.clamp_kqv"] = h.clip or 0.0

@@ -5,12 +5,12 @@ from ggufsmith.archs.builder import Builder
 from ggufsmith.archs.config import ABSENT, Hparams, shown
 from ggufsmith.archs.declaration import architecture
 from ggufsmith.archs.parts.dense import embeddings_and_head, norms
-from ggufsmith.archs.parts.experts import SOFTMAX
 from ggufsmith.archs.parts.fields import decoder
 from ggufsmith.archs.parts.mla import latent_attention, latent_fields, latent_keys
 from ggufsmith.archs.parts.mtp import APPENDED_MTP, blocks_with_mtp
 from ggufsmith.archs.parts.shared_experts import deepseek_feed_forward, deepseek_mixture, routing_keys
 from ggufsmith.archs.settings import Field, Require, Rule, Without
+from ggufsmith.archs.traits import ROUTING_KEYS, SOFTMAX, Router
 
 
 def _taken_for_lite(h: Hparams) -> str | None:
@@ -29,6 +29,7 @@ def _grouped_by_maximum(h: Hparams) -> str | None:
 
 
 _DEPTH = Rule("not lite", _taken_for_lite, engine=True)
+_ROUTER = Router(normalize=False, keys=ROUTING_KEYS)
 
 
 @architecture(
@@ -42,6 +43,9 @@ _DEPTH = Rule("not lite", _taken_for_lite, engine=True)
     _DEPTH,
     model_type=("deepseek_v3", "kimi_k2"),
     fuses_gate_up=True,
+    hub_id="deepseek-ai/DeepSeek-V3",
+    router=_ROUTER,
+    key_defaults={"expert_gating_func": SOFTMAX},
 )
 def deepseek_v3(h: Hparams, m: Builder) -> None:
     latent_keys(h, m)
@@ -70,6 +74,9 @@ def deepseek_v3(h: Hparams, m: Builder) -> None:
     _DEPTH,
     model_type="deepseek_v2",
     fuses_gate_up=True,
+    hub_id="deepseek-ai/DeepSeek-V2-Lite",
+    router=_ROUTER,
+    key_defaults={"expert_gating_func": SOFTMAX},
 )
 def deepseek_v2(h: Hparams, m: Builder) -> None:
     latent_keys(h, m)

@@ -10,6 +10,7 @@ from ggufsmith.archs.parts.fields import decoder, expert_count, mixture
 from ggufsmith.archs.parts.mtp import UNUSED_MTP
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Field, Require, Rule
+from ggufsmith.archs.traits import Router
 
 
 def _engine_fault(h: Hparams) -> str | None:
@@ -48,6 +49,9 @@ def _engine_fault(h: Hparams) -> str | None:
     Require("use_bias", False, None, why="llama.cpp ignores some of these biases"),
     Rule("plain routing", _engine_fault, engine=True),
     model_type="ernie4_5_moe",
+    hub_id="baidu/ERNIE-4.5-21B-A3B-PT",
+    router=Router(),
+    live_names={".mlp.moe_statics.": ".mlp.gate.moe_statics."},
 )
 def ernie4_5_moe(h: Hparams, m: Builder) -> None:
     m.keys["interleave_moe_layer_step"] = 1

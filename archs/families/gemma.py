@@ -89,6 +89,8 @@ def _uncapped(h: Hparams) -> str | None:
         why="llama.cpp has no place for a head that differs from Gemma 2's embedding",
     ),
     model_type="gemma2",
+    hub_id="google/gemma-2-2b-it",
+    key_defaults={"attention.sliding_window_pattern": 2},
 )
 def gemma2(h: Hparams, m: Builder) -> None:
     for b in _blocks(h, m):
@@ -116,6 +118,8 @@ def gemma2(h: Hparams, m: Builder) -> None:
     ),
     Require("attn_logit_softcapping", None, why="llama.cpp does not cap attention logits in Gemma 3"),
     model_type=("gemma3_text", "gemma3"),
+    hub_id="google/gemma-3-4b-it",
+    key_defaults={"attention.sliding_window_pattern": 6, "rope.freq_base_swa": 10000.0},
 )
 def gemma3(h: Hparams, m: Builder) -> None:
     for b in _blocks(h, m, "head"):

@@ -8,6 +8,7 @@ from ggufsmith.archs.declaration import architecture
 from ggufsmith.archs.parts.dense import attention, embeddings_and_head, fused_feed_forward, norms
 from ggufsmith.archs.parts.fields import ATTENTION_BIAS, decoder
 from ggufsmith.archs.rope import Rope
+from ggufsmith.archs.traits import GLM_ROLES, Tokenizer
 
 
 @architecture(
@@ -27,6 +28,8 @@ from ggufsmith.archs.rope import Rope
     Rope(partial=0.5, width_key=True),
     replace(ATTENTION_BIAS, default=True),
     model_type="glm4",
+    hub_id="zai-org/GLM-4-9B-0414",
+    tokenizer=Tokenizer(roles={"bos": "<|endoftext|>", **GLM_ROLES}),
 )
 def glm4(h: Hparams, m: Builder) -> None:
     embeddings_and_head(h, m)

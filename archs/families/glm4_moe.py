@@ -10,6 +10,7 @@ from ggufsmith.archs.parts.mtp import APPENDED_MTP, blocks_with_mtp
 from ggufsmith.archs.parts.shared_experts import deepseek_feed_forward, deepseek_mixture, routing_keys
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Field, has_tensor
+from ggufsmith.archs.traits import GLM_ROLES, ROUTING_KEYS, SIGMOID, Router, Tokenizer
 
 
 @architecture(
@@ -22,6 +23,10 @@ from ggufsmith.archs.settings import Field, has_tensor
     ATTENTION_BIAS,
     Field("qk_norm", "use_qk_norm", kinds.flag, False, from_file=has_tensor("attn_q_norm.weight")),
     model_type="glm4_moe",
+    hub_id="zai-org/GLM-4.5-Air",
+    router=Router(SIGMOID, normalize=False, keys=ROUTING_KEYS),
+    key_defaults={"expert_gating_func": SIGMOID},
+    tokenizer=Tokenizer(roles={"bos": "[gMASK]", **GLM_ROLES}),
 )
 def glm4_moe(h: Hparams, m: Builder) -> None:
     routing_keys(h, m)

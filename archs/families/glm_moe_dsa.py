@@ -13,6 +13,7 @@ from ggufsmith.archs.parts.mtp import APPENDED_MTP, blocks_with_mtp
 from ggufsmith.archs.parts.shared_experts import deepseek_feed_forward, deepseek_mixture, routing_keys
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Field, Require, Rule
+from ggufsmith.archs.traits import GLM_ROLES, ROUTING_KEYS, SIGMOID, Router, Tokenizer
 
 _ALL_INDEXED = "llama.cpp build 9222 needs an indexer in every layer"
 
@@ -50,6 +51,10 @@ def _layer_fault(h: Hparams) -> str | None:
     Require("rope_interleave", True, why="transformers and llama.cpp both rotate adjacent pairs in GLM-5"),
     Rule("plain layers", _layer_fault, engine=True),
     model_type="glm_moe_dsa",
+    hub_id="zai-org/GLM-5.1",
+    router=Router(SIGMOID, normalize=False, keys=ROUTING_KEYS),
+    key_defaults={"expert_gating_func": SIGMOID},
+    tokenizer=Tokenizer(roles={"bos": "[gMASK]", **GLM_ROLES}),
 )
 def glm_moe_dsa(h: Hparams, m: Builder) -> None:
     latent_keys(h, m)

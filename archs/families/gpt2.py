@@ -14,6 +14,7 @@ from ggufsmith.archs.parts.fields import (
     vocabulary_rows,
 )
 from ggufsmith.archs.settings import Field, Formula, Require
+from ggufsmith.archs.traits import Tokenizer
 
 
 @architecture(
@@ -37,6 +38,9 @@ from ggufsmith.archs.settings import Field, Formula, Require
     *CAUSAL,
     model_type="gpt2",
     body="transformer",
+    hub_id="openai-community/gpt2",
+    tokenizer=Tokenizer(implied_pre="gpt-2"),
+    inputs_first="layers",
 )
 def gpt2(h: Hparams, m: Builder) -> None:
     embeddings_and_head(h, m, embedding="transformer.wte.weight", norm="transformer.ln_f.weight")

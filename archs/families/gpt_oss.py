@@ -10,6 +10,7 @@ from ggufsmith.archs.parts.fields import decoder, mixture
 from ggufsmith.archs.parts.windows import sliding_layers
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Require, Without
+from ggufsmith.archs.traits import Router
 from ggufsmith.archs.view import View
 
 _YARN = {
@@ -44,6 +45,10 @@ _YARN = {
     Require("swiglu_alpha", 1.702, why="llama.cpp always uses 1.702"),
     Without("hidden_act"),
     model_type="gpt_oss",
+    hub_id="openai/gpt-oss-20b",
+    router=Router(unsupported="its experts have biases and a clamped activation, not plain silu(gate) * up"),
+    key_defaults={"attention.sliding_window_pattern": 2},
+    inputs_first="experts",
 )
 def gpt_oss(h: Hparams, m: Builder) -> None:
     m.keys["expert_feed_forward_length"] = h.expert_ffn

@@ -11,7 +11,9 @@ from ggufsmith.archs.parts.experts import fused_experts, routed_experts, router
 from ggufsmith.archs.parts.fields import ATTENTION_BIAS, MLP_BIAS, decoder, mixture
 from ggufsmith.archs.rope import WITH_FACTORS, Rope
 from ggufsmith.archs.settings import Field
+from ggufsmith.archs.traits import Router, Tokenizer
 
+_TOKENIZER = Tokenizer(implied_pre="gpt-2", space_prefix_key=True)
 _SETTINGS = (
     *decoder(vocab=32000, hidden=4096, ffn=11008, layers=32, heads=32, context=2048, eps=1e-6),
     Rope(scalings=WITH_FACTORS, width_key=True),
@@ -32,7 +34,15 @@ def _blocks_with_attention(h: Hparams, m: Builder) -> Iterator[Block]:
         yield b
 
 
-@architecture("granite", "GraniteForCausalLM", *_SETTINGS, MLP_BIAS, model_type="granite")
+@architecture(
+    "granite",
+    "GraniteForCausalLM",
+    *_SETTINGS,
+    MLP_BIAS,
+    model_type="granite",
+    hub_id="ibm-granite/granite-3.3-2b-instruct",
+    tokenizer=_TOKENIZER,
+)
 def granite(h: Hparams, m: Builder) -> None:
     for b in _blocks_with_attention(h, m):
         feed_forward(h, b, bias=h.mlp_bias)
@@ -44,6 +54,14 @@ def granite(h: Hparams, m: Builder) -> None:
     *_SETTINGS,
     *mixture("num_local_experts", experts=8, used=2),
     model_type="granitemoe",
+    hub_id="ibm-granite/granite-3.1-3b-a800m-instruct",
+    router=Router(),
+    tokenizer=_TOKENIZER,
+    live_names={
+        ".mlp.input_linear.weight": ".mlp.experts.gate_up_proj",
+        ".mlp.output_linear.weight": ".mlp.experts.down_proj",
+        ".mlp.router.layer.": ".mlp.router.",
+    },
 )
 def granite_moe(h: Hparams, m: Builder) -> None:
     for b in _blocks_with_attention(h, m):

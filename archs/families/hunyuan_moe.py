@@ -11,6 +11,7 @@ from ggufsmith.archs.parts.experts import routed_experts, router
 from ggufsmith.archs.parts.fields import NO_ATTENTION_BIAS, decoder, expert_count, mixture
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Field, Require
+from ggufsmith.archs.traits import Router, Tokenizer
 
 
 class _StretchedRope(Rope):
@@ -47,6 +48,10 @@ class _StretchedRope(Rope):
     Require("use_cla", False, None, why="llama.cpp does not share keys and values between layers"),
     NO_ATTENTION_BIAS,
     model_type="hunyuan_v1_moe",
+    hub_id="tencent/Hunyuan-A13B-Instruct",
+    router=Router(),
+    tokenizer=Tokenizer(pre="hunyuan", roles={"bos": "<|bos|>"}),
+    live_names={".mlp.gate.wg.": ".mlp.gate."},
 )
 def hunyuan_moe(h: Hparams, m: Builder) -> None:
     m.keys.update(

@@ -6,6 +6,7 @@ from ggufsmith.archs.declaration import architecture
 from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
 from ggufsmith.archs.parts.fields import ATTENTION_BIAS, MLP_BIAS, decoder
 from ggufsmith.archs.rope import WITH_FACTORS, Rope
+from ggufsmith.archs.traits import Tokenizer
 
 
 @architecture(
@@ -18,6 +19,8 @@ from ggufsmith.archs.rope import WITH_FACTORS, Rope
     ATTENTION_BIAS,
     MLP_BIAS,
     model_type="llama",
+    hub_id="HuggingFaceTB/SmolLM2-135M-Instruct",
+    tokenizer=Tokenizer(space_prefix_key=True),
 )
 def llama(h: Hparams, m: Builder) -> None:
     m.keys["vocab_size"] = h.vocab

@@ -4,10 +4,11 @@ from ggufsmith.archs.builder import Builder
 from ggufsmith.archs.config import Hparams
 from ggufsmith.archs.declaration import architecture
 from ggufsmith.archs.parts.dense import attention, embeddings_and_head, norms
-from ggufsmith.archs.parts.experts import NUMBERED, SIGMOID, routed_experts, router, sparse_block
+from ggufsmith.archs.parts.experts import NUMBERED, routed_experts, router, sparse_block
 from ggufsmith.archs.parts.fields import decoder, mixture
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Require
+from ggufsmith.archs.traits import SIGMOID, Router, Tokenizer
 
 
 @architecture(
@@ -28,6 +29,9 @@ from ggufsmith.archs.settings import Require
     Rope(base=5e6, partial=1.0, width_keys=("rotary_dim",), width_key=True),
     Require("scoring_func", "sigmoid", why="MiniMax-M2 routes by sigmoid in transformers, whatever is asked"),
     model_type="minimax_m2",
+    hub_id="MiniMaxAI/MiniMax-M2",
+    router=Router(SIGMOID, keys=("expert_gating_func",)),
+    tokenizer=Tokenizer(pre="minimax-m2"),
 )
 def minimax_m2(h: Hparams, m: Builder) -> None:
     m.keys.update(expert_gating_func=SIGMOID, expert_feed_forward_length=h.expert_ffn)

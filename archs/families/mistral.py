@@ -10,6 +10,7 @@ from ggufsmith.archs.parts.experts import NUMBERED, routed_experts, router, spar
 from ggufsmith.archs.parts.fields import decoder, mixture
 from ggufsmith.archs.parts.windows import NoWindow
 from ggufsmith.archs.rope import WITH_FACTORS, Rope
+from ggufsmith.archs.traits import Router, Tokenizer
 
 _SIZES: dict[str, Any] = {
     "vocab": 32000,
@@ -29,6 +30,8 @@ _SIZES: dict[str, Any] = {
     Rope(scalings=WITH_FACTORS, width_key=True),
     NoWindow(default=4096),
     model_type="mistral",
+    hub_id="mistralai/Mistral-7B-Instruct-v0.3",
+    tokenizer=Tokenizer(space_prefix_key=True),
 )
 def mistral(h: Hparams, m: Builder) -> None:
     m.keys["vocab_size"] = h.vocab
@@ -47,6 +50,9 @@ def mistral(h: Hparams, m: Builder) -> None:
     Rope(base=1e6, scalings=WITH_FACTORS, width_key=True),
     NoWindow(),
     model_type="mixtral",
+    hub_id="mistralai/Mixtral-8x7B-Instruct-v0.1",
+    router=Router(),
+    tokenizer=Tokenizer(space_prefix_key=True),
 )
 def mixtral(h: Hparams, m: Builder) -> None:
     m.keys["vocab_size"] = h.vocab

@@ -16,6 +16,8 @@ from ggufsmith.archs.rope import Rope
     NO_ATTENTION_BIAS,
     HEADS_FILL_HIDDEN,
     model_type="olmo2",
+    hub_id="allenai/OLMo-2-1124-7B",
+    key_defaults={"attention.sliding_window_pattern": 4},
 )
 def olmo2(h: Hparams, m: Builder) -> None:
     embeddings_and_head(h, m, engine_ties=False)

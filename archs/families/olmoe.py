@@ -14,6 +14,7 @@ from ggufsmith.archs.parts.fields import (
 )
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Require, Rule
+from ggufsmith.archs.traits import Router, Tokenizer
 
 
 def _grouped_heads(h: Hparams) -> str | None:
@@ -34,6 +35,9 @@ def _grouped_heads(h: Hparams) -> str | None:
     NO_ATTENTION_BIAS,
     HEADS_FILL_HIDDEN,
     model_type="olmoe",
+    hub_id="allenai/OLMoE-1B-7B-0924",
+    router=Router(normalize=False),
+    tokenizer=Tokenizer(pre="olmo"),
 )
 def olmoe(h: Hparams, m: Builder) -> None:
     embeddings_and_head(h, m, engine_ties=False)

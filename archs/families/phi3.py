@@ -32,6 +32,7 @@ class _PhiRope(Rope):
     NoWindow(),
     HEADS_FILL_HIDDEN,
     model_type="phi3",
+    hub_id="microsoft/Phi-3-mini-4k-instruct",
 )
 def phi3(h: Hparams, m: Builder) -> None:
     # llama.cpp finds Phi's rope factors without being told the scaling's type.

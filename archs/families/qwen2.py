@@ -7,6 +7,7 @@ from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_for
 from ggufsmith.archs.parts.fields import HEADS_FILL_HIDDEN, decoder
 from ggufsmith.archs.parts.windows import NoWindow
 from ggufsmith.archs.rope import Rope
+from ggufsmith.archs.traits import Tokenizer
 
 
 @architecture(
@@ -17,6 +18,8 @@ from ggufsmith.archs.rope import Rope
     NoWindow(default=4096, switched=True, first_layer=28, by_layer_types=True),
     HEADS_FILL_HIDDEN,
     model_type="qwen2",
+    hub_id="Qwen/Qwen2.5-7B-Instruct",
+    tokenizer=Tokenizer(implied_pre="qwen2"),
 )
 def qwen2(h: Hparams, m: Builder) -> None:
     embeddings_and_head(h, m)

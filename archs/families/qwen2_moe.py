@@ -16,6 +16,7 @@ from ggufsmith.archs.parts.shared_experts import qwen_feed_forward, shared_width
 from ggufsmith.archs.parts.windows import NoWindow
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Field, has_tensor
+from ggufsmith.archs.traits import Router, Tokenizer
 
 
 @architecture(
@@ -31,6 +32,9 @@ from ggufsmith.archs.settings import Field, has_tensor
     HEADS_FILL_HIDDEN,
     *ALL_LAYERS_SPARSE,
     model_type="qwen2_moe",
+    hub_id="Qwen/Qwen1.5-MoE-A2.7B",
+    router=Router(normalize=False),
+    tokenizer=Tokenizer(implied_pre="qwen2"),
 )
 def qwen2_moe(h: Hparams, m: Builder) -> None:
     embeddings_and_head(h, m, engine_ties=False)

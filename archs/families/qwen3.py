@@ -7,6 +7,7 @@ from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_for
 from ggufsmith.archs.parts.fields import NO_ATTENTION_BIAS, decoder
 from ggufsmith.archs.parts.windows import NoWindow
 from ggufsmith.archs.rope import Rope
+from ggufsmith.archs.traits import Tokenizer
 
 
 @architecture(
@@ -27,6 +28,8 @@ from ggufsmith.archs.rope import Rope
     NoWindow(default=4096, switched=True, first_layer=28, by_layer_types=True),
     NO_ATTENTION_BIAS,
     model_type="qwen3",
+    hub_id="Qwen/Qwen3-8B",
+    tokenizer=Tokenizer(implied_pre="qwen2"),
 )
 def qwen3(h: Hparams, m: Builder) -> None:
     embeddings_and_head(h, m)

@@ -23,6 +23,7 @@ from ggufsmith.archs.parts.fields import decoder, mixture
 from ggufsmith.archs.parts.mtp import UNWANTED_MTP, add_to_block_count, count_layers, mtp_count
 from ggufsmith.archs.parts.shared_experts import qwen_feed_forward, shared_width
 from ggufsmith.archs.rope import Rope
+from ggufsmith.archs.traits import Router, Tokenizer
 from ggufsmith.archs.view import View
 
 _SECTIONS = "rope.dimension_sections"
@@ -71,6 +72,8 @@ _SETTINGS = (
     *decoder(**_SIZES, hidden=4096, ffn=12288, layers=32, kv_heads=4),
     *_SETTINGS,
     model_type=("qwen3_5_text", "qwen3_5"),
+    hub_id="Qwen/Qwen3.5-9B",
+    tokenizer=Tokenizer(implied_pre="qwen35"),
 )
 def qwen3_5(h: Hparams, m: Builder) -> None:
     for b in _blocks_with_attention(h, m):
@@ -86,6 +89,9 @@ def qwen3_5(h: Hparams, m: Builder) -> None:
     *_SETTINGS,
     model_type=("qwen3_5_moe_text", "qwen3_5_moe"),
     fuses_gate_up=True,
+    hub_id="Qwen/Qwen3.5-35B-A3B",
+    router=Router(),
+    tokenizer=Tokenizer(implied_pre="qwen35"),
 )
 def qwen3_5_moe(h: Hparams, m: Builder) -> None:
     for b in _blocks_with_attention(h, m):

@@ -14,6 +14,7 @@ from ggufsmith.archs.parts.fields import (
 )
 from ggufsmith.archs.parts.windows import NoWindow
 from ggufsmith.archs.rope import Rope
+from ggufsmith.archs.traits import Router, Tokenizer
 
 
 @architecture(
@@ -27,6 +28,9 @@ from ggufsmith.archs.rope import Rope
     *ALL_LAYERS_SPARSE,
     NoWindow(default=4096, switched=True),
     model_type="qwen3_moe",
+    hub_id="Qwen/Qwen3-30B-A3B",
+    router=Router(),
+    tokenizer=Tokenizer(implied_pre="qwen2"),
 )
 def qwen3_moe(h: Hparams, m: Builder) -> None:
     embeddings_and_head(h, m)

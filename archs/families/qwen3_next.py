@@ -10,6 +10,7 @@ from ggufsmith.archs.parts.fields import ALL_LAYERS_SPARSE, always_normalised, d
 from ggufsmith.archs.parts.mtp import UNUSED_MTP
 from ggufsmith.archs.parts.shared_experts import qwen_feed_forward, shared_width
 from ggufsmith.archs.rope import Rope
+from ggufsmith.archs.traits import Router, Tokenizer
 from ggufsmith.archs.view import concat
 
 
@@ -35,6 +36,9 @@ from ggufsmith.archs.view import concat
     *ALL_LAYERS_SPARSE,
     model_type="qwen3_next",
     fuses_gate_up=True,
+    hub_id="Qwen/Qwen3-Next-80B-A3B-Instruct",
+    router=Router(),
+    tokenizer=Tokenizer(implied_pre="qwen2"),
 )
 def qwen3_next(h: Hparams, m: Builder) -> None:
     hybrid_keys(h, m)

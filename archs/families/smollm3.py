@@ -11,6 +11,7 @@ from ggufsmith.archs.parts.fields import NO_ATTENTION_BIAS, NO_MLP_BIAS, decoder
 from ggufsmith.archs.parts.windows import NoWindow
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Field, Rule
+from ggufsmith.archs.traits import Tokenizer
 
 
 def _rotating(period: int, layers: int) -> list[bool]:
@@ -45,6 +46,8 @@ def _other_pattern(h: Hparams) -> str | None:
     NO_ATTENTION_BIAS,
     NO_MLP_BIAS,
     model_type="smollm3",
+    hub_id="HuggingFaceTB/SmolLM3-3B",
+    tokenizer=Tokenizer(space_prefix_key=True),
 )
 def smollm3(h: Hparams, m: Builder) -> None:
     m.keys["vocab_size"] = h.vocab

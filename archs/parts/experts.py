@@ -5,8 +5,6 @@ from ggufsmith.archs.builder import Block
 from ggufsmith.archs.config import Hparams
 from ggufsmith.archs.view import View, concat, stack
 
-# llama.cpp's values of expert_gating_func.
-SOFTMAX, SIGMOID = 1, 2
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 NUMBERED = ("w1", "w3", "w2")
 

@@ -6,9 +6,10 @@ from ggufsmith.archs import kinds
 from ggufsmith.archs.builder import Block, Builder
 from ggufsmith.archs.config import Hparams
 from ggufsmith.archs.parts.dense import feed_forward
-from ggufsmith.archs.parts.experts import SIGMOID, routed_experts, router
+from ggufsmith.archs.parts.experts import routed_experts, router
 from ggufsmith.archs.parts.fields import expert_count, mixture
 from ggufsmith.archs.settings import Field, Require, Rule, Setting
+from ggufsmith.archs.traits import SIGMOID
 
 
 def _group_fault(h: Hparams) -> str | None:

@@ -5,12 +5,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.archs.parts.experts import SIGMOID, SOFTMAX
+from ggufsmith.archs import SIGMOID, SOFTMAX, Router, registry
 from ggufsmith.base.scratch import Scratch
 from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError, reported_as
 from ggufsmith.model import sharding
@@ -28,27 +28,6 @@ _SEPARATE = {"ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_down_exps.weight
 _FUSED = {"ffn_gate_up_exps.weight", "ffn_down_exps.weight"}
 
 
-class _Router(NamedTuple):
-    """What llama.cpp's graph fixes for an architecture, and the keys by which a file may change that."""
-
-    gating: int = SOFTMAX
-    normalize: bool = True
-    keys: tuple[str, ...] = ()
-
-
-_ALL_KEYS = ("expert_gating_func", "expert_weights_norm", "expert_weights_scale")
-# Each of these has experts of the form down(silu(gate(x)) * up(x)), which no key of a file tells.
-_ROUTERS = {
-    **dict.fromkeys(("dbrx", "qwen3moe", "granitemoe", "llama", "qwen3next", "qwen35moe"), _Router()),
-    **dict.fromkeys(("ernie4_5-moe", "hunyuan-moe"), _Router()),
-    **dict.fromkeys(("qwen2moe", "olmoe"), _Router(normalize=False)),
-    **dict.fromkeys(("glm4moe", "glm-dsa"), _Router(SIGMOID, False, _ALL_KEYS)),
-    "minimax-m2": _Router(SIGMOID, True, ("expert_gating_func",)),
-    "deepseek2": _Router(SOFTMAX, False, _ALL_KEYS),
-}
-_REFUSED = {"gpt-oss": "its experts have biases and a clamped activation, not plain silu(gate) * up"}
-
-
 @dataclass(frozen=True)
 class Layer:
     experts: Experts
@@ -62,28 +41,35 @@ def map_layers(
     parts: dict[int, set[str]] = {}
     for match in filter(None, map(_EXPERT_TENSOR.fullmatch, file.tensors)):
         parts.setdefault(int(match[1]), set()).add(match[2])
-    _check_file(file, has_experts=bool(parts))
+    if not parts:
+        raise UnsupportedError(
+            f"{file.paths[0]} has no routed experts, which are all that the engine computes."
+        )
+    router = _router_of(file)
+    if file.big_endian:
+        raise UnsupportedError(
+            f"{file.paths[0]} is big-endian. Convert it without --bigendian for the engine."
+        )
     mapper = _Mapper(file, activations)
     layers: dict[int, Layer | GgufsmithError] = {}
     for index in sorted(parts):
         try:
-            layers[index] = _layer(mapper, index, parts[index], rank)
+            layers[index] = _layer(mapper, index, parts[index], rank, router)
         except (SourceError, UnsupportedError) as error:
             layers[index] = type(error)(f"{file.paths[0]}, layer {index}: {error}")
     return layers
 
 
-def _check_file(file: GgufFile, *, has_experts: bool) -> None:
-    path, name = file.paths[0], file.architecture
-    if not has_experts:
-        raise UnsupportedError(f"{path} has no routed experts, which are all that the engine computes.")
-    if name not in _ROUTERS:
-        why = _REFUSED.get(name or "", "its activation and routing are unknown to the engine")
-        raise UnsupportedError(
-            f"{path} has the architecture {name!r}, and {why}. The engine runs {', '.join(sorted(_ROUTERS))}."
-        )
-    if file.big_endian:
-        raise UnsupportedError(f"{path} is big-endian. Convert it without --bigendian for the engine.")
+def _router_of(file: GgufFile) -> Router:
+    router = next((known.router for known in registry.named(file.architecture) if known.router), None)
+    if router and not router.unsupported:
+        return router
+    why = router.unsupported if router else "its activation and routing are unknown to the engine"
+    runs = sorted({one.name for one in registry.architectures() if one.router and not one.router.unsupported})
+    raise UnsupportedError(
+        f"{file.paths[0]} has the architecture {file.architecture!r}, and {why}. "
+        f"The engine runs {', '.join(runs)}."
+    )
 
 
 class _Mapper:
@@ -126,7 +112,7 @@ def _mapped(path: Path) -> NDArray[np.uint8]:
         return np.frombuffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
-def _layer(mapper: _Mapper, index: int, parts: set[str], rank: sharding.Rank) -> Layer:
+def _layer(mapper: _Mapper, index: int, parts: set[str], rank: sharding.Rank, router: Router) -> Layer:
     if parts not in (_SEPARATE, _FUSED):
         raise UnsupportedError(
             f"it has {', '.join(sorted(parts))}, and the engine computes gate, up and down and nothing else."
@@ -148,7 +134,7 @@ def _layer(mapper: _Mapper, index: int, parts: set[str], rank: sharding.Rank) ->
             "Convert it again."
         )
     with reported_as(SourceError, QuantError):
-        return Layer(experts, _routing(keys, _selection_bias(mapper.file, index)))
+        return Layer(experts, _routing(router, keys, _selection_bias(mapper.file, index)))
 
 
 class _Keys:
@@ -174,19 +160,18 @@ def _selection_bias(file: GgufFile, index: int) -> NDArray[np.float32] | None:
     return codec.to_f32(tensor.read(0, 1, Scratch())).flatten()
 
 
-def _routing(keys: _Keys, bias: NDArray[np.float32] | None) -> Routing:
-    router = _ROUTERS[keys.architecture]
-
+def _routing(router: Router, keys: _Keys, bias: NDArray[np.float32] | None) -> Routing:
     def setting(name: str, default: Any) -> Any:
         return keys.get(name, type(default), default) if name in router.keys else default
 
     # As in llama.cpp, a gating function or a scale of 0 means that none was set.
-    gating = setting("expert_gating_func", 0) or router.gating
+    stated = setting("expert_gating_func", 0)
+    gating = stated or router.gating
     if gating not in (SOFTMAX, SIGMOID):
         raise UnsupportedError(
             f"its expert_gating_func is {gating}, and the engine knows softmax and sigmoid."
         )
-    if keys.architecture == "deepseek2" and bias is not None and not setting("expert_gating_func", 0):
+    if bias is not None and gating == SOFTMAX and not stated and "expert_gating_func" in router.keys:
         raise SourceError(
             "it has a selection bias and no expert_gating_func to go with it. Convert it again."
         )

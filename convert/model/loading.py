@@ -12,10 +12,9 @@ from typing import Any
 from ggufsmith.archs import registry
 from ggufsmith.archs.config import untied
 from ggufsmith.archs.declaration import Declared, declare
-from ggufsmith.archs.errors import Mismatch, Refused
 from ggufsmith.archs.view import View
 from ggufsmith.base.progress import ProgressCallback
-from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError
+from ggufsmith.errors import GgufsmithError, SourceError
 from ggufsmith.gguf_io.header import MetaValue
 from ggufsmith.model import card
 from ggufsmith.source import view_reading
@@ -157,13 +156,7 @@ def declared_model(
     fuse_gate_up: bool = False,
     mtp: bool = True,
 ) -> Declared:
-    """Runs the config's declaration, with its complaints as the library's errors."""
-    try:
-        return declare(registry.find(config), config, shapes, fuse_gate_up=fuse_gate_up, mtp=mtp)
-    except Mismatch as error:
-        raise SourceError(*error.args) from None
-    except Refused as error:
-        raise UnsupportedError(*error.args) from None
+    return declare(registry.find(config), config, shapes, fuse_gate_up=fuse_gate_up, mtp=mtp)
 
 
 def _parameter_counts(tensors: Mapping[str, View]) -> tuple[int, int, int, int]:

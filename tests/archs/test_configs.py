@@ -7,7 +7,7 @@ from transformers import AutoConfig
 import ggufsmith
 from ggufsmith.archs import registry
 from ggufsmith.archs.declaration import declare
-from ggufsmith.archs.errors import Refused
+from ggufsmith.errors import UnsupportedError
 from support import llama, matching, tiny
 from support.tiny_configs import CONFIGS, NARROW, yarn
 
@@ -176,13 +176,13 @@ REFUSED = [
 )
 def test_refuses_what_the_engine_would_run_wrongly(family, changes):
     declared(family)
-    with pytest.raises(Refused, match=next(iter(changes))):
+    with pytest.raises(UnsupportedError, match=next(iter(changes))):
         declared(family, **changes)
 
 
 @pytest.mark.parametrize("identity", [{"architectures": ["PhiMoEForCausalLM"]}, {"model_type": "phimoe"}])
 def test_refuses_phi_moe(identity):
-    with pytest.raises(Refused, match="SparseMixer"):
+    with pytest.raises(UnsupportedError, match="SparseMixer"):
         registry.find(identity)
 
 

@@ -12,7 +12,7 @@ import ggufsmith
 from ggufsmith.archs import registry, view_inversion
 from ggufsmith.archs.config import Config, Hparams
 from ggufsmith.archs.declaration import declare
-from ggufsmith.archs.errors import Refused
+from ggufsmith.errors import UnsupportedError
 from support import llama, matching, tiny
 
 KNOWN = {known.model_types[0]: known for known in registry.built_in()}
@@ -92,7 +92,7 @@ def test_fused_gate_and_up_run_and_restore(family, tmp_path):
 
 
 def test_fusing_is_refused_where_the_engine_cannot_load_it():
-    with pytest.raises(Refused, match="--fuse-gate-up-exps"):
+    with pytest.raises(UnsupportedError, match="--fuse-gate-up-exps"):
         declare(KNOWN["qwen3_moe"], tiny.config("qwen3_moe").to_dict(), None, fuse_gate_up=True)
 
 

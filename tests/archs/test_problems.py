@@ -8,7 +8,7 @@ import pytest
 
 from ggufsmith.archs import config_recovery, registry, view_inversion
 from ggufsmith.archs.declaration import declare
-from ggufsmith.archs.errors import ArchitectureError, Mismatch, Refused
+from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError
 from support.tiny_configs import CONFIGS, NARROW, yarn
 
 ODD_VALUES = [
@@ -43,7 +43,7 @@ def shapes_of(config):
 
 
 def problems(config, shapes):
-    with pytest.raises(Mismatch) as caught:
+    with pytest.raises(SourceError) as caught:
         declare(registry.find(config), config, shapes)
     return caught.value.args
 
@@ -134,7 +134,7 @@ def test_odd_config_values_raise_only_our_errors(family):
         config["rope_scaling"] = {"rope_type": "default"}
     shapes, before = shapes_of(config), copy.deepcopy(config)
     for changed in changed_copies(config):
-        with contextlib.suppress(ArchitectureError):
+        with contextlib.suppress(GgufsmithError):
             declare(registry.find(changed), changed, shapes)
     assert config == before
 
@@ -155,7 +155,7 @@ def test_recovers_a_config_with_the_same_keys_and_nothing_lost(family):
     assert again.keys() == metadata.keys()
     for key in metadata:
         for odd in ("text", np.float32(0), np.array([1, 2]), 2**32 - 1, 0):
-            with contextlib.suppress(ArchitectureError):
+            with contextlib.suppress(GgufsmithError):
                 config_recovery.recover({**metadata, key: odd}, shapes)
 
 
@@ -165,7 +165,7 @@ def test_recovering_names_what_it_cannot_keep():
         "llama.attention.causal"
         in config_recovery.recover({**metadata, "llama.attention.causal": False}, shapes)[2][0]
     )
-    with pytest.raises(Mismatch, match=r"blk\.0\.extra\.weight has no place"):
+    with pytest.raises(SourceError, match=r"blk\.0\.extra\.weight has no place"):
         config_recovery.recover(metadata, {**shapes, "blk.0.extra.weight": (1,)})
-    with pytest.raises(Refused, match="mamba"):
+    with pytest.raises(UnsupportedError, match="mamba"):
         config_recovery.recover({"general.architecture": "mamba"}, shapes)

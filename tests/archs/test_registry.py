@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ggufsmith.archs import registry
-from ggufsmith.archs.errors import Mismatch, Refused
+from ggufsmith.errors import SourceError, UnsupportedError
 from support import matching, tiny
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -38,13 +38,13 @@ def test_finds(config):
     ],
 )
 def test_suggests_the_nearest(config, nearest):
-    with pytest.raises(Refused, match=f"The nearest is {nearest}\\."):
+    with pytest.raises(UnsupportedError, match=f"The nearest is {nearest}\\."):
         registry.find(config)
 
 
 @pytest.mark.parametrize("config", [[], {}, {"architectures": [1]}, {"model_type": 3}])
 def test_a_config_must_name_its_model(config):
-    with pytest.raises(Mismatch):
+    with pytest.raises(SourceError):
         registry.find(config)
 
 

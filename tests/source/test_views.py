@@ -82,15 +82,13 @@ def test_inverting_a_view_gives_its_source_back():
     for seed in range(300):
         _, source, view, array = random_chain(seed)
         views = pickle.loads(pickle.dumps({"output": view}))
-        assert view_inversion.unused(views) == [], seed
         back = view_inversion.invert(views)["source"]
         assert np.array_equal(view_reading.read(back, {"output": InMemory(array)}), source), seed
 
 
-def test_a_source_that_is_used_in_part_is_named_and_not_restored():
+def test_a_source_that_is_used_in_part_is_not_restored():
     fused = Source("fused", (4, 6))
     views = {"gate": fused.slice(0, 0, 2), "again": fused.slice(0, 1, 3), "norm": Source("norm", (6,))}
-    assert view_inversion.unused(views) == ["fused"]
     assert list(view_inversion.invert(views)) == ["norm"]
 
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from ggufsmith.archs import config_recovery, view_inversion
 from ggufsmith.archs.declaration import Declared
-from ggufsmith.archs.errors import Mismatch, Refused
 from ggufsmith.archs.view import Source, View
 from ggufsmith.base import atomic_folder
 from ggufsmith.base.atomic import require_space, writing_to
@@ -109,10 +108,8 @@ def _recover(opened: GgufFile) -> tuple[dict[str, Any], Declared, list[str]]:
             config_recovery.declare_like(architecture, config, shapes),
             [f"{line}." for line in lost],
         )
-    except Mismatch as error:
-        raise SourceError(*(f"{path}: {problem}" for problem in error.args)) from None
-    except Refused as error:
-        raise UnsupportedError(*(f"{path}: {problem}" for problem in error.args)) from None
+    except (SourceError, UnsupportedError) as error:
+        raise type(error)(*(f"{path}: {problem}" for problem in error.args)) from None
 
 
 def _usual_type(opened: GgufFile) -> str:

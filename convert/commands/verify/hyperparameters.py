@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ggufsmith.archs.parts.experts import SIGMOID, SOFTMAX
+from ggufsmith.archs import registry
 from ggufsmith.commands.verify.verdict import Check
 from ggufsmith.gguf_io.header import MetaValue, type_name
 from ggufsmith.gguf_io.header.values import brief, plain
@@ -39,16 +39,6 @@ _DEFAULTS: dict[str, Any] = {
     "rope.scaling.yarn_beta_fast": 32.0,
     "rope.scaling.yarn_beta_slow": 1.0,
     "rope.scaling.yarn_log_multiplier": 0.0,
-}
-_WINDOW_PERIOD = "attention.sliding_window_pattern"
-_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
-    "deepseek2": {"expert_gating_func": SOFTMAX},
-    "glm4moe": {"expert_gating_func": SIGMOID},
-    "glm-dsa": {"expert_gating_func": SIGMOID},
-    "gemma2": {_WINDOW_PERIOD: 2},
-    "gemma3": {_WINDOW_PERIOD: 6, "rope.freq_base_swa": 10000.0},
-    "gpt-oss": {_WINDOW_PERIOD: 2},
-    "olmo2": {_WINDOW_PERIOD: 4},
 }
 # Under these keys, 0 means the same as 1.
 _ZERO_IS_ONE = (
@@ -86,7 +76,8 @@ def _effective(metadata: Mapping[str, MetaValue], prefix: str) -> dict[str, Any]
     stated = {
         key.removeprefix(prefix): plain(value) for key, value in metadata.items() if key.startswith(prefix)
     }
-    keys = _DEFAULTS | _FAMILY_DEFAULTS.get(prefix.removesuffix("."), {}) | stated
+    family = next(registry.named(prefix.removesuffix(".")), None)
+    keys = {**_DEFAULTS, **(family.key_defaults if family else {}), **stated}
     keys |= {key: 1 for key in _ZERO_IS_ONE if keys[key] == 0}
     width, heads = keys.get("embedding_length"), keys.get("attention.head_count")
     head_size = width // heads if isinstance(width, int) and isinstance(heads, int) and heads else None

@@ -1,22 +1,16 @@
 """One spelling for tensor names, since an adapter uses a live model's and its base the published ones."""
 
 import re
+from functools import cache
 from typing import NamedTuple
 
+from ggufsmith.archs import registry
 from ggufsmith.source.elements import row_count
 
 EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
 HEAD = "lm_head.weight"
 
 _OUTER = re.compile(r"(?:model\.|transformer\.|language_model\.)*")
-_RESPELLED = (
-    (".block_sparse_moe.", ".mlp."),
-    (".mlp.input_linear.weight", ".mlp.experts.gate_up_proj"),
-    (".mlp.output_linear.weight", ".mlp.experts.down_proj"),
-    (".mlp.router.layer.", ".mlp.router."),
-    (".mlp.gate.wg.", ".mlp.gate."),
-    (".mlp.moe_statics.", ".mlp.gate.moe_statics."),
-)
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
 
 
@@ -32,9 +26,15 @@ class Place(NamedTuple):
         return range(before * count, (before + 1) * count)
 
 
+@cache
+def _live_names() -> dict[str, str]:
+    declared = {old: new for known in registry.architectures() for old, new in known.live_names.items()}
+    return {".block_sparse_moe.": ".mlp.", **declared}
+
+
 def place_of(name: str) -> Place:
     name = _OUTER.sub("", name, count=1).removesuffix(".mxfp4")
-    for published, in_memory in _RESPELLED:
+    for published, in_memory in _live_names().items():
         name = name.replace(published, in_memory)
     if not (match := _ONE_EXPERT.fullmatch(name)):
         return Place(name)

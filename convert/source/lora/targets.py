@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from ggufsmith.archs import registry
 from ggufsmith.errors import UnsupportedError
 from ggufsmith.source.elements import PLAIN_FLOATS
 from ggufsmith.source.lora.adapters import MERGE_WITH_PEFT, Adapter
@@ -33,6 +34,8 @@ class Changes:
 
 def changes_of(adapter: Adapter, sides: Sides, model_type: object) -> Changes:
     changes = Changes()
+    families = (known for known in registry.architectures() if model_type in known.model_types)
+    inputs_first = next((known.inputs_first for known in families), None)
     modules: defaultdict[str, defaultdict[int, dict[str, Stored]]] = defaultdict(lambda: defaultdict(dict))
     for name, tensor in adapter.tensors.items():
         if tensor.dtype not in PLAIN_FLOATS or 0 in tensor.shape:
@@ -52,11 +55,11 @@ def changes_of(adapter: Adapter, sides: Sides, model_type: object) -> Changes:
                 name: _parameter_update(adapter, name, layer)
                 for name, layer in zip(parameters, layers, strict=True)
             }
-            changes.updates |= _oriented(adapter, updates, sides, model_type)
+            changes.updates |= _oriented(adapter, updates, sides, inputs_first)
         elif len(layers) > 1:
             raise adapter.fault(f"has several updates for {module}, which target_parameters does not name")
         else:
-            changes.updates[f"{module}.weight"] = _module_update(adapter, module, layers[0], model_type)
+            changes.updates[f"{module}.weight"] = _module_update(adapter, module, layers[0], inputs_first)
     if not changes.updates and not changes.replacements:
         raise adapter.fault("holds no tensors")
     return changes
@@ -91,15 +94,17 @@ def _pair(
     return Whole(a), Whole(b), a.shape[0] // rank
 
 
-def _module_update(adapter: Adapter, module: str, layer: Mapping[str, Stored], model_type: object) -> Update:
+def _module_update(
+    adapter: Adapter, module: str, layer: Mapping[str, Stored], inputs_first: str | None
+) -> Update:
     embedding = any(key.startswith("embedding") for key in layer)
     a, b, matrices = _pair(adapter, module, layer, "embedding_" if embedding else "")
     if matrices != 1:
         raise adapter.fault(
             f"has rank {a.stored.shape[0]} for {module}, and its config says {adapter.rank(module)}"
         )
-    # PEFT goes by the kind of layer, whatever fan_in_fan_out says: GPT-2's are stored [in, out].
-    transposed = embedding or (model_type == "gpt2" and not module.endswith("lm_head"))
+    # PEFT goes by the kind of layer, whatever fan_in_fan_out says.
+    transposed = embedding or (inputs_first == "layers" and not module.endswith("lm_head"))
     update = Update(a, b, adapter.scaling(module), 1, transposed)
     lengths = layer.get("magnitude_vector")
     if lengths is None and not adapter.settings.get("use_dora"):
@@ -117,7 +122,7 @@ def _parameter_update(adapter: Adapter, parameter: str, layer: Mapping[str, Stor
 
 
 def _oriented(
-    adapter: Adapter, updates: dict[str, Update], sides: Sides, model_type: object
+    adapter: Adapter, updates: dict[str, Update], sides: Sides, inputs_first: str | None
 ) -> dict[str, Update]:
     """Which way round B @ A lies on stacked experts depends on the model and on PEFT's version."""
     stacked = {name: update for name, update in updates.items() if update.matrices > 1}
@@ -126,7 +131,7 @@ def _oriented(
     telling = [name for name, update in stacked.items() if update.shape[1] != update.shape[2]]
     if telling:
         transposed = sides.get(place_of(telling[0]).name) == stacked[telling[0]].shape[:0:-1]
-    elif model_type == "gpt_oss":
+    elif inputs_first == "experts":
         transposed = True
     elif _version(adapter) >= (0, 22):
         transposed = False
