@@ -19,6 +19,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 import ggufsmith
+from ggufsmith.base.context import Context
 from ggufsmith.gguf_io.header import read_header
 from ggufsmith.vocab.export import tokenizer_files
 
@@ -35,7 +36,7 @@ def expectations(vocabulary: Path) -> list[tuple[str, list[int]]]:
 def rebuild(vocabulary: Path, folder: Path) -> int:
     """Writes the Hugging Face form, and returns the id of a control token that can part the texts."""
     metadata = read_header(vocabulary).metadata
-    for name, content in tokenizer_files(metadata, []).items():
+    for name, content in tokenizer_files(metadata, Context()).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     tokens = metadata["tokenizer.ggml.tokens"]

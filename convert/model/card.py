@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
+import yaml
 
+from ggufsmith.base.context import Context
 from ggufsmith.errors import GgufsmithError, SourceError, UsageError
-from ggufsmith.model.names import name_parts, size_label, titled
 from ggufsmith.source.files import Files, read_json
 from ggufsmith.vocab.tokenizer_config import GENERATION_CONFIG
 
@@ -24,17 +26,8 @@ _TEXTS = """
     license.name license.link url doi uuid repo_url source.url source.doi source.uuid source.repo_url
 """.split()  # noqa: SIM905
 _SOURCE_LISTS = {"base_models": "base_model", "datasets": "dataset"}
-_SOURCE_FIELDS = (
-    "name",
-    "author",
-    "version",
-    "organization",
-    "description",
-    "url",
-    "doi",
-    "uuid",
-    "repo_url",
-)
+_SOURCE_FIELDS = "name author version organization description url doi uuid repo_url".split()  # noqa: SIM905
+_NAME_PARTS = ("name", "organization", "basename", "finetune", "version", "size_label")
 _HUB = "https://huggingface.co/"
 
 # Where a card states each of them. For a text or a list of sources, the first key that is present counts.
@@ -81,20 +74,20 @@ def general_metadata(
     parameter_counts: tuple[int, int, int, int],
     model_name: str | None = None,
     overrides: Path | None = None,
-    notes: list[str],
+    ctx: Context,
 ) -> dict[str, Any]:
     """`parameter_counts` is (total, shared, per expert, experts); all zero when no tensor is written."""
     # Only the repository's own name counts, so that a hub id and its download give the same file.
     name = _encodable(name) or (hub_id or "model").rpartition("/")[2]
-    values = _sampling_defaults(files, notes)
+    values = _sampling_defaults(files, ctx)
     for model_id in (name, *_former_name(config)):
         values |= _from_name(model_id, parameter_counts[0])
-    values |= _from_card(_read_card(files, notes), parameter_counts[0])
+    values |= _from_card(_read_card(files, ctx), parameter_counts[0])
     if overrides is not None:
-        values |= _read_overrides(Path(overrides), notes)
+        values |= _read_overrides(Path(overrides), ctx)
     values["name"] = model_name or values.get("name") or name
     if not values.get("size_label") and parameter_counts[0] > 0:
-        values["size_label"] = size_label(*parameter_counts)
+        values["size_label"] = gguf.size_label(*parameter_counts)
 
     metadata: dict[str, Any] = {"type": "model"}
     metadata |= {key: values.get(key) for key in (*(f"sampling.{each}" for each in _SAMPLING), *_TEXTS)}
@@ -124,12 +117,12 @@ def _encodable(value: Any) -> Any:
         return _SURROGATES.sub("\ufffd", value)
 
 
-def _read_card(files: Files, notes: list[str]) -> dict[str, Any]:
+def _read_card(files: Files, ctx: Context) -> dict[str, Any]:
     try:
         return _front_matter(files.text(_CARD) or "")
     except (GgufsmithError, ValueError) as error:
         cause = " ".join(str(error).split())[:200]
-        notes.append(f"The front matter of {files.describe(_CARD)} is left out, as it is unreadable: {cause}")
+        ctx.note(f"The front matter of {files.describe(_CARD)} is left out, as it is unreadable: {cause}")
         return {}
 
 
@@ -139,7 +132,6 @@ def _front_matter(text: str) -> dict[str, Any]:
         return {}
     if len(match[1]) > MAX_FRONT_MATTER:
         raise ValueError(f"it is longer than {MAX_FRONT_MATTER} characters")
-    import yaml
 
     try:
         # This loader leaves every scalar a text: the language "no" and the version 1.10 stay as written.
@@ -199,13 +191,11 @@ def _source(entry: str | dict[str, Any], parameters: int) -> Mapping[str, str | 
     on_hub = re.fullmatch(r"https?://huggingface\.co/([^/]+/[^/]+)", entry)
     if is_address and not on_hub:
         return {"repo_url": entry}
-    parts = name_parts(on_hub[1] if on_hub else entry, parameters)
-    return {
-        "name": titled(parts.name),
-        "organization": parts.organization and titled(parts.organization),
-        "version": parts.version,
-        "repo_url": entry if on_hub else parts.organization and _HUB + entry,
-    }
+    name, owner, _, _, version, _ = gguf.Metadata.get_model_id_components(
+        on_hub[1] if on_hub else entry, parameters
+    )
+    address = entry if on_hub else owner and _HUB + entry
+    return {"name": _titled(name), "organization": _titled(owner), "version": version, "repo_url": address}
 
 
 def _former_name(config: Mapping[str, Any]) -> list[str]:
@@ -217,12 +207,17 @@ def _former_name(config: Mapping[str, Any]) -> list[str]:
 
 
 def _from_name(model_id: str, parameters: int) -> dict[str, str]:
-    parts = name_parts(model_id, parameters)
-    titles = {"name": titled(parts.name), "organization": titled(parts.organization or "")}
-    return {key: value for key, value in (vars(parts) | titles).items() if value}
+    """`parameters`, unless 0, tells a size such as 8B from a context length such as 128k."""
+    name, owner, *others = gguf.Metadata.get_model_id_components(model_id, parameters)
+    parts = zip(_NAME_PARTS, (_titled(name), _titled(owner), *others), strict=True)
+    return {key: value for key, value in parts if value}
 
 
-def _sampling_defaults(files: Files, notes: list[str]) -> dict[str, Any]:
+def _titled(text: str | None) -> str:
+    return str(gguf.Metadata.id_to_title(text or ""))  # type: ignore[no-untyped-call]
+
+
+def _sampling_defaults(files: Files, ctx: Context) -> dict[str, Any]:
     generation = files.json_object(GENERATION_CONFIG) or {}
     values = {}
     for key, kind in _SAMPLING.items():
@@ -230,7 +225,7 @@ def _sampling_defaults(files: Files, notes: list[str]) -> dict[str, Any]:
         if generation.get(spelling) is not None:
             values[f"sampling.{key}"] = typed = _sampling_value(generation[spelling], kind)
             if typed is None:
-                notes.append(
+                ctx.note(
                     f"{spelling} in {files.describe(GENERATION_CONFIG)} is not a usable value: left out."
                 )
     return values
@@ -246,7 +241,7 @@ def _sampling_value(value: object, kind: type) -> str | float | np.int32 | None:
     return np.int32(value) if value == math.floor(value) else None
 
 
-def _read_overrides(path: Path, notes: list[str]) -> dict[str, Any]:
+def _read_overrides(path: Path, ctx: Context) -> dict[str, Any]:
     if not path.is_file():
         raise UsageError(f"The metadata file {path} does not exist. Check the path given to --metadata.")
     content = read_json(path)
@@ -257,7 +252,7 @@ def _read_overrides(path: Path, notes: list[str]) -> dict[str, Any]:
         key = full_key.removeprefix("general.") if full_key.startswith("general.") else ""
         wanted, values[key] = _override(key, value)
         if not wanted:
-            notes.append(
+            ctx.note(
                 f"{path}: {full_key!r:.100} is ignored, as --metadata cannot set it. `ggufsmith edit` can."
             )
         elif values[key] is None and value is not None:

@@ -13,6 +13,7 @@ from ggufsmith.archs import registry
 from ggufsmith.archs.config import untied
 from ggufsmith.archs.declaration import Declared, declare
 from ggufsmith.archs.view import View
+from ggufsmith.base.context import Context
 from ggufsmith.base.progress import ProgressCallback
 from ggufsmith.errors import GgufsmithError, SourceError
 from ggufsmith.gguf_io.header import MetaValue
@@ -77,6 +78,7 @@ def load_model(
 ) -> Model:
     """Reads a checkpoint's headers and small files, and raises all that is wrong with them together."""
     notes: list[str] = []
+    ctx = Context(on_note=notes.append)
     checkpoint = open_checkpoint(
         source,
         config=config,
@@ -97,7 +99,7 @@ def load_model(
             vocab_size=declared.vocab_size,
             architecture=declared.architecture,
             pre_tokenizer=pre_tokenizer,
-            notes=notes,
+            ctx=ctx,
         )
 
     try:
@@ -131,11 +133,11 @@ def load_model(
         parameter_counts=_parameter_counts(tensors),
         model_name=model_name,
         overrides=None if metadata is None else Path(metadata),
-        notes=notes,
+        ctx=ctx,
     )
     keys = {"general.architecture": declared.architecture, **general, **declared.metadata}
     keys.update(vocabulary(declared))
-    keep_name_loadable(keys, notes)
+    keep_name_loadable(keys, ctx)
     return Model(
         declared.architecture,
         keys,

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.base import extras
+from ggufsmith.base.context import Context
 from ggufsmith.base.text import text_stream
 from ggufsmith.calibration.settings import DEFAULT_TOKENS, MIN_TOKENS
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError, reported_as
@@ -41,7 +42,11 @@ def tokenizer_files_of(model: Model) -> Files:
     """A vocabulary in another form, such as tiktoken's, may need the checkpoint's code, so it is rebuilt."""
     assert model.checkpoint is not None
     files = model.checkpoint.files
-    return files if "tokenizer.json" in files.names() else MemoryFiles(tokenizer_files(model.metadata, []))
+    return (
+        files
+        if "tokenizer.json" in files.names()
+        else MemoryFiles(tokenizer_files(model.metadata, Context()))
+    )
 
 
 def load_tokens(
@@ -99,7 +104,7 @@ def load_tokenizer(files: Files) -> Any:
             target = Path(folder, name)
             target.parent.mkdir(exist_ok=True)
             target.write_text(files.text(name) or "", encoding="utf-8")
-        # A named class would rebuild the splitter in its own way, where llama.cpp follows tokenizer.json.
+        # A named class would rebuild the pre-tokenizer its own way, where llama.cpp follows tokenizer.json.
         with reported_as(UnsupportedError, Exception, about="transformers cannot load the tokenizer"):
             tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
     # The text is cut into chunks later, so its length deserves no warning.

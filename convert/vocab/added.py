@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
+from gguf import TokenType
 from numpy.typing import NDArray
 
 from ggufsmith.errors import SourceError
@@ -15,7 +16,6 @@ from ggufsmith.vocab.vocabulary import (
     SENTENCEPIECE,
     SPACE_MARK,
     AddedToken,
-    TokenType,
     Vocabulary,
     padding_text,
     quoted,
@@ -40,11 +40,11 @@ class TokenTable:
     scores: NDArray[np.float32] | None
 
 
-def token_table(vocabulary: Vocabulary, settings: Settings, rows: int, notes: list[str]) -> TokenTable:
+def token_table(vocabulary: Vocabulary, settings: Settings, rows: int) -> TokenTable:
     if rows > MAX_TOKENS:
         raise SourceError(f"vocab_size is {rows}, over the limit of {MAX_TOKENS}. Correct config.json.")
-    added = _merge_added(vocabulary, settings, rows, notes)
-    _fit(vocabulary, added, settings, rows, notes)
+    added = _merge_added(vocabulary, settings, rows)
+    _fit(vocabulary, added, settings, rows)
 
     ids = vocabulary.ids
     slots: list[str | None] = [None] * rows
@@ -71,19 +71,17 @@ def token_table(vocabulary: Vocabulary, settings: Settings, rows: int, notes: li
             [vocabulary.scores.get(number, PADDING_SCORE) for number in range(rows)], np.float32
         )
         scores[[token.id for token in added.values()]] = ADDED_SCORE
-        # The engine looks for these in the raw text, before it marks the spaces.
+        # llama.cpp looks for these in the raw text, before it marks the spaces.
         for number in np.flatnonzero(types == TokenType.USER_DEFINED).tolist():
             spaced = tokens[number].replace(SPACE_MARK, " ")
             if spaced not in ids:
                 tokens[number] = spaced
     _check_texts(tokens, vocabulary.origin)
-    _note_strippers(added, notes)
+    _note_strippers(added, settings)
     return TokenTable(tokens, types, ids, scores)
 
 
-def _merge_added(
-    vocabulary: Vocabulary, settings: Settings, rows: int, notes: list[str]
-) -> dict[str, AddedToken]:
+def _merge_added(vocabulary: Vocabulary, settings: Settings, rows: int) -> dict[str, AddedToken]:
     """Enters the added tokens of every file in `vocabulary.ids`, and returns them by text."""
     ids = vocabulary.ids
     added: dict[str, AddedToken] = {}
@@ -120,17 +118,17 @@ def _merge_added(
             ids[text], added[text] = next_id, AddedToken(next_id, text, True, settings.origin)
             next_id += 1
         else:
-            notes.append(f"{settings.origin} names {quoted([text])}, which the model lacks. It is left out.")
+            settings.ctx.note(
+                f"{settings.origin} names {quoted([text])}, which the model lacks. It is left out."
+            )
     return added
 
 
-def _fit(
-    vocabulary: Vocabulary, added: dict[str, AddedToken], settings: Settings, rows: int, notes: list[str]
-) -> None:
+def _fit(vocabulary: Vocabulary, added: dict[str, AddedToken], settings: Settings, rows: int) -> None:
     ids = vocabulary.ids
     size = max(ids.values()) + 1
     if rows - size > max(_USUAL_PADDING, rows // 8):
-        notes.append(
+        settings.ctx.note(
             f"{vocabulary.origin} has {size} tokens for the {rows} rows of the model's embedding. "
             "The rest are written as padding: check that this is the model's own tokenizer."
         )
@@ -153,13 +151,13 @@ def _fit(
             "Use the model's own tokenizer or, if tokens were added, call resize_token_embeddings and save "
             "the model again."
         )
-    notes.append(f"The embedding has no row for {quoted(beyond)}: left out of the vocabulary.")
+    settings.ctx.note(f"The embedding has no row for {quoted(beyond)}: left out of the vocabulary.")
     for text in beyond:
         del ids[text], added[text]
 
 
 def _check_texts(tokens: list[str], origin: str) -> None:
-    """The engine aborts on two equal tokens, and reads each only up to a NUL."""
+    """llama.cpp aborts on two equal tokens, and reads each only up to a NUL."""
     joined = "".join(tokens)
     try:
         joined.encode()
@@ -171,10 +169,10 @@ def _check_texts(tokens: list[str], origin: str) -> None:
         raise SourceError(f"{origin}: llama.cpp would see {quoted(twice)} twice, and abort. Rename one.")
 
 
-def _note_strippers(added: dict[str, AddedToken], notes: list[str]) -> None:
+def _note_strippers(added: dict[str, AddedToken], settings: Settings) -> None:
     texts = [text for text, token in added.items() if token.minds_neighbours]
     if texts:
-        notes.append(
+        settings.ctx.note(
             f"GGUF cannot record lstrip, rstrip or single_word, which are set for {quoted(texts)}: ids may "
             "differ next to those tokens. (llama.cpp strips after them if the model's name holds 'phi-3'.)"
         )

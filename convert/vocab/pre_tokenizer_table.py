@@ -1,13 +1,13 @@
-"""The splitters that llama.cpp has built in, each spelled as its publisher's tokenizer spells it.
+"""The pre-tokenizers that llama.cpp has built in, each spelled as its publisher's tokenizer spells it.
 
-The engine's own regexes are rewritten for std::regex, so they cannot be compared with a tokenizer's.
+llama.cpp's own regexes are rewritten for std::regex, so they cannot be compared with a tokenizer's.
 """
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Splitter:
+class PreTokenizer:
     """`patterns` cut the text one after the other. All `names` give the same ids; the first is preferred."""
 
     names: tuple[str, ...]
@@ -81,33 +81,33 @@ _DEEPSEEK_LLM = (
 )
 
 
-def _splitter(names: str, *patterns: str, ignore_merges: bool = False) -> Splitter:
-    return Splitter(tuple(names.split()), patterns, ignore_merges)
+def _row(names: str, *patterns: str, ignore_merges: bool = False) -> PreTokenizer:
+    return PreTokenizer(tuple(names.split()), patterns, ignore_merges)
 
 
-SPLITTERS = (
-    _splitter(
+PRE_TOKENIZERS = (
+    _row(
         "gpt-2 olmo mpt phi-2 jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum modern-bert "
         "roberta-bpe jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code",
         GPT2,
     ),
-    _splitter("smollm starcoder refact command-r codeshell exaone minerva-7b", DIGIT, GPT2),
-    _splitter(
+    _row("smollm starcoder refact command-r codeshell exaone minerva-7b", DIGIT, GPT2),
+    _row(
         "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 jina-v5-nano",
         _GPT4,
         ignore_merges=True,
     ),
     # glm4 ignores merges in later builds of llama.cpp, and not in 9222.
-    _splitter("dbrx smaug-bpe glm4 chatglm-bpe", _GPT4),
-    _splitter("qwen2 hunyuan stablelm2 deepseek-r1-qwen kormo f2llmv2 megrez grok-2 solar-open", _QWEN2),
-    _splitter("qwen35", _QWEN35),
-    _splitter("gpt-4o minimax-m2 llama4 kanana2", _GPT4O),
-    _splitter("tekken", _TEKKEN, ignore_merges=True),
-    _splitter("kimi-k2", _KIMI),
-    _splitter("seed-coder", _SEED_CODER),
-    _splitter("deepseek-v3 hunyuan-dense joyai-llm", *_DEEPSEEK_V3),
-    _splitter("deepseek-llm", *_DEEPSEEK_LLM),
-    _splitter("deepseek-coder", r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK_AND_HANGUL, DIGIT),
+    _row("dbrx smaug-bpe glm4 chatglm-bpe", _GPT4),
+    _row("qwen2 hunyuan stablelm2 deepseek-r1-qwen kormo f2llmv2 megrez grok-2 solar-open", _QWEN2),
+    _row("qwen35", _QWEN35),
+    _row("gpt-4o minimax-m2 llama4 kanana2", _GPT4O),
+    _row("tekken", _TEKKEN, ignore_merges=True),
+    _row("kimi-k2", _KIMI),
+    _row("seed-coder", _SEED_CODER),
+    _row("deepseek-v3 hunyuan-dense joyai-llm", *_DEEPSEEK_V3),
+    _row("deepseek-llm", *_DEEPSEEK_LLM),
+    _row("deepseek-coder", r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK_AND_HANGUL, DIGIT),
 )
 
 # Among names that give the same ids, the one by which each family's files are known.

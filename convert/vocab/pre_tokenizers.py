@@ -1,9 +1,10 @@
-"""Names a byte-level tokenizer's splitter by its structure, and turns a name back into one."""
+"""Names a byte-level tokenizer's pre-tokenizer by its structure, and turns a name back into one."""
 
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
+from ggufsmith.base.context import Context
 from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.vocab.merges import unreachable_tokens
 from ggufsmith.vocab.pre_tokenizer_table import (
@@ -14,8 +15,8 @@ from ggufsmith.vocab.pre_tokenizer_table import (
     GPT2,
     LATER_NAMES,
     OTHER_NAMES,
-    SPLITTERS,
-    Splitter,
+    PRE_TOKENIZERS,
+    PreTokenizer,
 )
 from ggufsmith.vocab.vocabulary import Vocabulary, quoted
 
@@ -36,19 +37,25 @@ _SPELLINGS = (
 )
 
 
-def splitter_named(name: str) -> Splitter | None:
-    return next((splitter for splitter in SPLITTERS if name in splitter.names), None)
+def pre_tokenizer_named(name: str) -> PreTokenizer | None:
+    return next((pre_tokenizer for pre_tokenizer in PRE_TOKENIZERS if name in pre_tokenizer.names), None)
 
 
-def check_override(name: str, notes: list[str]) -> None:
+def check_override(name: str, ctx: Context) -> None:
     """Refuses a name with which the file would not load."""
     if name in LATER_NAMES:
-        notes.append(f"The pre-tokenizer {name!r} needs a llama.cpp newer than build 9222.")
-    elif name not in OTHER_NAMES and splitter_named(name) is None:
+        ctx.note(f"The pre-tokenizer {name!r} needs a llama.cpp newer than build 9222.")
+    elif name not in OTHER_NAMES and pre_tokenizer_named(name) is None:
         from difflib import get_close_matches
 
-        known = [*(alias for splitter in SPLITTERS for alias in splitter.names), *OTHER_NAMES, *LATER_NAMES]
-        near = get_close_matches(name.lower(), known, n=3) or [splitter.names[0] for splitter in SPLITTERS]
+        known = [
+            *(alias for pre_tokenizer in PRE_TOKENIZERS for alias in pre_tokenizer.names),
+            *OTHER_NAMES,
+            *LATER_NAMES,
+        ]
+        near = get_close_matches(name.lower(), known, n=3) or [
+            pre_tokenizer.names[0] for pre_tokenizer in PRE_TOKENIZERS
+        ]
         raise UsageError(
             f"llama.cpp has no pre-tokenizer named {quoted([name])}, and would not load the file. "
             f"Try {', '.join(near)}."
@@ -89,12 +96,16 @@ def _respelled(pattern: str) -> str:
     return unicodedata.normalize("NFC", pattern)
 
 
-def matching(patterns: Sequence[str] | None) -> list[Splitter]:
+def matching(patterns: Sequence[str] | None) -> list[PreTokenizer]:
     wanted = list(map(_respelled, patterns or ()))
-    return [splitter for splitter in SPLITTERS if list(map(_respelled, splitter.patterns)) == wanted]
+    return [
+        pre_tokenizer
+        for pre_tokenizer in PRE_TOKENIZERS
+        if list(map(_respelled, pre_tokenizer.patterns)) == wanted
+    ]
 
 
-def _matching_for(patterns: Sequence[str] | None, vocabulary: Vocabulary) -> list[Splitter]:
+def _matching_for(patterns: Sequence[str] | None, vocabulary: Vocabulary) -> list[PreTokenizer]:
     found = matching(patterns)
     if found or not patterns or patterns[-1] != DIGIT:
         return found
@@ -104,34 +115,29 @@ def _matching_for(patterns: Sequence[str] | None, vocabulary: Vocabulary) -> lis
 
 
 def recognise(
-    steps: Sequence[dict[str, Any]],
-    vocabulary: Vocabulary,
-    *,
-    ignore_merges: bool,
-    architecture: str,
-    notes: list[str],
+    steps: Sequence[dict[str, Any]], vocabulary: Vocabulary, *, ignore_merges: bool, architecture: str
 ) -> str:
-    """The name under which the engine cuts text as `steps` do."""
+    """The name under which llama.cpp cuts text as `steps` do."""
     candidates = _matching_for(patterns_of(steps), vocabulary)
     if not candidates:
         raise UnsupportedError(
             f"{vocabulary.origin}: llama.cpp has no pre-tokenizer known to split text as this one does "
             f"({_described(steps)}), so it would give the model wrong token ids. {OVERRIDE_HINT}"
         )
-    splitter = next((each for each in candidates if each.ignore_merges == ignore_merges), candidates[0])
-    if splitter.ignore_merges != ignore_merges:
-        note_unreachable(vocabulary, splitter, notes)
+    pre_tokenizer = next((each for each in candidates if each.ignore_merges == ignore_merges), candidates[0])
+    if pre_tokenizer.ignore_merges != ignore_merges:
+        note_unreachable(vocabulary, pre_tokenizer)
     name = FAMILY_NAMES.get(architecture)
-    return name if name in splitter.names else splitter.names[0]
+    return name if name in pre_tokenizer.names else pre_tokenizer.names[0]
 
 
-def note_unreachable(vocabulary: Vocabulary, splitter: Splitter, notes: list[str]) -> None:
-    """For a tokenizer that disagrees with its splitter on ignore_merges, which only some words can show."""
-    words = unreachable_tokens(vocabulary)
-    if words:
-        notes.append(
-            f"{vocabulary.origin}: merging does not lead to {quoted(words)}. llama.cpp's {splitter.names[0]} "
-            f"{'takes such a word whole' if splitter.ignore_merges else 'leaves such a word in pieces'}, "
+def note_unreachable(vocabulary: Vocabulary, pre_tokenizer: PreTokenizer) -> None:
+    """For a tokenizer that disagrees with llama.cpp on ignore_merges, which only some words can show."""
+    if words := unreachable_tokens(vocabulary):
+        effect = "takes such a word whole" if pre_tokenizer.ignore_merges else "leaves such a word in pieces"
+        vocabulary.ctx.note(
+            f"{vocabulary.origin}: merging does not lead to {quoted(words)}. "
+            f"llama.cpp's {pre_tokenizer.names[0]} {effect}, "
             "unlike this tokenizer (ignore_merges), so its ids differ on those words."
         )
 
@@ -145,14 +151,14 @@ def _described(steps: Sequence[dict[str, Any]]) -> str:
     return ", then ".join(map(one, steps[:8])) or "no pre_tokenizer"
 
 
-def pre_tokenizer_json(splitter: Splitter) -> dict[str, Any]:
-    """The `pre_tokenizer` of a tokenizer.json that splits as `splitter` does."""
-    ends_as_gpt2 = splitter.patterns[-1] == GPT2
+def pre_tokenizer_json(pre_tokenizer: PreTokenizer) -> dict[str, Any]:
+    """The `pre_tokenizer` of a tokenizer.json that splits as `pre_tokenizer` does."""
+    ends_as_gpt2 = pre_tokenizer.patterns[-1] == GPT2
     steps: list[dict[str, Any]] = [
         {"type": "Digits", "individual_digits": True}
         if pattern == DIGIT
         else {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in (splitter.patterns[:-1] if ends_as_gpt2 else splitter.patterns)
+        for pattern in (pre_tokenizer.patterns[:-1] if ends_as_gpt2 else pre_tokenizer.patterns)
     ]
     last = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": ends_as_gpt2}
     return {"type": "Sequence", "pretokenizers": [*steps, last]} if steps else last

@@ -15,7 +15,7 @@ _KIMI_CLASS = "TikTokenTokenizer"
 _HUNYUAN_CLASS = "HYTokenizer"
 
 # These classes come as code with the checkpoint. We never run it, and know each by its name.
-_CLASS_SPLITTERS = {
+_CLASS_PRE_TOKENIZERS = {
     DBRX_CLASS: "dbrx",
     _KIMI_CLASS: "kimi-k2",
     _HUNYUAN_CLASS: "hunyuan",
@@ -49,14 +49,14 @@ def looks_like_tiktoken(data: bytes) -> bool:
     return len(words) == 2 and words[1].isdigit()
 
 
-def read_tiktoken(settings: Settings, name: str, override: str | None, notes: list[str]) -> Vocabulary:
+def read_tiktoken(settings: Settings, name: str) -> Vocabulary:
     origin = settings.files.describe(name)
     tokenizer_class = settings.tokenizer_class
-    pre = override or _CLASS_SPLITTERS.get(tokenizer_class)
+    pre = settings.override or _CLASS_PRE_TOKENIZERS.get(tokenizer_class)
     if pre is None:
         raise UnsupportedError(
             f"{origin} does not say how text is split, and the tokenizer class {quoted([tokenizer_class])} "
-            f"is none of {', '.join(_CLASS_SPLITTERS)}. {pre_tokenizers.OVERRIDE_HINT}"
+            f"is none of {', '.join(_CLASS_PRE_TOKENIZERS)}. {pre_tokenizers.OVERRIDE_HINT}"
         )
     try:
         lines = (line.split() for line in (settings.files.text(name) or "").split("\n") if line.strip())
@@ -64,7 +64,7 @@ def read_tiktoken(settings: Settings, name: str, override: str | None, notes: li
         if tokenizer_class == _HUNYUAN_CLASS:
             # Its code counts the distinct tokens, whatever rank the file states.
             rows = [(token, rank) for rank, token in enumerate(dict(rows))]
-        vocabulary = _ranked(rows, origin, pre)
+        vocabulary = _ranked(rows, origin, pre, settings)
     except ValueError as error:
         raise SourceError(
             f"{origin} is no tiktoken vocabulary: each line must be a token in base64 and its rank. "
@@ -82,10 +82,10 @@ def read_tiktoken(settings: Settings, name: str, override: str | None, notes: li
         and not (type(rows_in_model) is int and number >= rows_in_model)
     ]
     if tokenizer_class == _HUNYUAN_CLASS:
-        note_nfc(vocabulary, notes)
-    splitter = pre_tokenizers.splitter_named(pre)
-    if splitter and not splitter.ignore_merges:
-        pre_tokenizers.note_unreachable(vocabulary, splitter, notes)
+        note_nfc(vocabulary)
+    pre_tokenizer = pre_tokenizers.pre_tokenizer_named(pre)
+    if pre_tokenizer and not pre_tokenizer.ignore_merges:
+        pre_tokenizers.note_unreachable(vocabulary, pre_tokenizer)
     return vocabulary
 
 
@@ -98,7 +98,7 @@ def _built_in_specials(tokenizer_class: str, first: int) -> dict[int, str]:
     return _CL100K_SPECIALS if tokenizer_class == DBRX_CLASS and first == _CL100K_SIZE else {}
 
 
-def read_tekken(settings: Settings, override: str | None) -> Vocabulary:
+def read_tekken(settings: Settings) -> Vocabulary:
     origin = settings.files.describe(TEKKEN_JSON)
     tekken = settings.files.json_object(TEKKEN_JSON) or {}
     try:
@@ -109,7 +109,7 @@ def read_tekken(settings: Settings, override: str | None) -> Vocabulary:
         rows = (
             (entry["token_bytes"], entry["rank"] + reserved) for entry in tekken["vocab"][: size - reserved]
         )
-        vocabulary = _ranked(rows, origin, override or "tekken")
+        vocabulary = _ranked(rows, origin, settings.override or "tekken", settings)
         listed = {entry["rank"]: str(entry["token_str"]) for entry in tekken.get("special_tokens") or ()}
         names = listed or dict(enumerate(_EARLY_TEKKEN_SPECIALS))
         vocabulary.added = [
@@ -119,7 +119,7 @@ def read_tekken(settings: Settings, override: str | None) -> Vocabulary:
         known = pre_tokenizers.matching([config["pattern"]])
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise SourceError(f"{origin} is damaged ({error!r:.100}). Download it again.") from error
-    if override is None:
+    if settings.override is None:
         if not known:
             raise UnsupportedError(
                 f"{origin}: llama.cpp has no pre-tokenizer known to split text by its pattern. "
@@ -132,11 +132,11 @@ def read_tekken(settings: Settings, override: str | None) -> Vocabulary:
     return vocabulary
 
 
-def _ranked(rows: Iterable[tuple[str, int]], origin: str, pre: str) -> Vocabulary:
+def _ranked(rows: Iterable[tuple[str, int]], origin: str, pre: str, settings: Settings) -> Vocabulary:
     ids = {
         binascii.a2b_base64(token, strict_mode=True).decode("latin-1").translate(_STAND_INS): rank
         for token, rank in rows
     }
     checked_ids(ids, origin)
     merges = [f"{left} {right}" for left, right in pairs_from_ranks(sorted(ids, key=ids.__getitem__), ids)]
-    return Vocabulary(BYTE_LEVEL, origin, ids, pre, merges)
+    return Vocabulary(BYTE_LEVEL, origin, ids, settings.ctx, pre, merges)

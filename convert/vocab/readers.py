@@ -2,7 +2,7 @@
 
 from ggufsmith.errors import SourceError
 from ggufsmith.vocab import ranked_bytes
-from ggufsmith.vocab.sentencepiece_model import TOKENIZER_MODEL, read_sentencepiece
+from ggufsmith.vocab.sentencepiece_model import TOKENIZER_MODEL, read_pieces, read_sentencepiece
 from ggufsmith.vocab.tokenizer_config import Settings
 from ggufsmith.vocab.tokenizer_json import (
     MERGES_TXT,
@@ -14,29 +14,27 @@ from ggufsmith.vocab.tokenizer_json import (
 from ggufsmith.vocab.vocabulary import SENTENCEPIECE, Vocabulary
 
 
-def read_vocabulary(
-    settings: Settings, architecture: str, override: str | None, notes: list[str]
-) -> Vocabulary:
+def read_vocabulary(settings: Settings) -> Vocabulary:
     """tokenizer.json decides wherever there is one, as it does in transformers."""
     files = settings.files
     names = set(files.names())
     if TOKENIZER_JSON in names:
-        vocabulary = read_tokenizer_json(settings, architecture, override, notes)
+        vocabulary = read_tokenizer_json(settings)
         if vocabulary.model == SENTENCEPIECE and TOKENIZER_MODEL in names:
-            _take_original_scores(vocabulary, settings, notes)
+            _take_original_scores(vocabulary, settings)
         return vocabulary
     if VOCAB_JSON in names and (MERGES_TXT in names or TOKENIZER_MODEL not in names):
-        return read_vocab_and_merges(settings, architecture, override, notes)
+        return read_vocab_and_merges(settings)
     if ranked_bytes.TEKKEN_JSON in names:
-        return ranked_bytes.read_tekken(settings, override)
+        return ranked_bytes.read_tekken(settings)
     if TOKENIZER_MODEL in names:
         data = files.bytes(TOKENIZER_MODEL) or b""
         if ranked_bytes.looks_like_tiktoken(data):
-            return ranked_bytes.read_tiktoken(settings, TOKENIZER_MODEL, override, notes)
-        return read_sentencepiece(data, files.describe(TOKENIZER_MODEL), override, notes)
+            return ranked_bytes.read_tiktoken(settings, TOKENIZER_MODEL)
+        return read_sentencepiece(data, settings)
     for name in sorted(names):
         if name == "tiktoken.model" or name.endswith(".tiktoken"):
-            return ranked_bytes.read_tiktoken(settings, name, override, notes)
+            return ranked_bytes.read_tiktoken(settings, name)
 
     if settings.tokenizer_class == ranked_bytes.DBRX_CLASS:
         raise SourceError(
@@ -51,17 +49,19 @@ def read_vocabulary(
     )
 
 
-def _take_original_scores(vocabulary: Vocabulary, settings: Settings, notes: list[str]) -> None:
+def _take_original_scores(vocabulary: Vocabulary, settings: Settings) -> None:
     """Prefers the scores and types of the tokenizer.model from which tokenizer.json was made."""
     origin = settings.files.describe(TOKENIZER_MODEL)
     try:
-        original = read_sentencepiece(settings.files.bytes(TOKENIZER_MODEL) or b"", origin, "default", [])
+        original, _ = read_pieces(settings.files.bytes(TOKENIZER_MODEL) or b"", settings)
     except SourceError:
-        notes.append(f"{origin} cannot be read, so {TOKENIZER_JSON} alone gives the vocabulary.")
+        settings.ctx.note(f"{origin} cannot be read, so {TOKENIZER_JSON} alone gives the vocabulary.")
         return
     added = {token.id for token in vocabulary.added}
     differences = vocabulary.ids.items() ^ original.ids.items()
     if any(number not in added for _, number in differences):
-        notes.append(f"{origin} has other tokens than {TOKENIZER_JSON}, which transformers uses. So do we.")
+        settings.ctx.note(
+            f"{origin} has other tokens than {TOKENIZER_JSON}, which transformers uses. So do we."
+        )
         return
     vocabulary.scores, vocabulary.types, vocabulary.roles = original.scores, original.types, original.roles

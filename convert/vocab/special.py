@@ -3,19 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from gguf import TokenType
+
 from ggufsmith.errors import SourceError
 from ggufsmith.vocab import stops
 from ggufsmith.vocab.added import TokenTable
+from ggufsmith.vocab.kinds import KINDS
 from ggufsmith.vocab.tokenizer_config import Settings
-from ggufsmith.vocab.vocabulary import (
-    PREFIX,
-    ROLE_KEYS,
-    SENTENCEPIECE,
-    TokenType,
-    Vocabulary,
-    quoted,
-    steps_of,
-)
+from ggufsmith.vocab.vocabulary import PREFIX, ROLE_KEYS, SENTENCEPIECE, Vocabulary, quoted, steps_of
 
 _GLM_TOKENS = {"unk": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
 # Tokens that a family's code gives a role, where its files give none or a wrong id.
@@ -38,17 +33,15 @@ class _Frame:
     is_byte_level: bool = False
 
 
-def special_metadata(
-    vocabulary: Vocabulary, table: TokenTable, settings: Settings, architecture: str, notes: list[str]
-) -> dict[str, int | bool]:
-    family = _CODE_LLAMA_TOKENS if "▁<PRE>" in table.ids else _FAMILY_TOKENS.get(architecture, {})
+def special_metadata(vocabulary: Vocabulary, table: TokenTable, settings: Settings) -> dict[str, int | bool]:
+    family = _CODE_LLAMA_TOKENS if "▁<PRE>" in table.ids else _FAMILY_TOKENS.get(settings.architecture, {})
     by_family = {role: table.ids[text] for role, text in family.items() if text in table.ids}
     roles = _role_ids(vocabulary, table, settings, by_family)
-    stop_ids = _stop_ids(roles.get("eos"), table, settings, notes)
-    flags = _framing(vocabulary, table, settings, roles, notes)
+    stop_ids = _stop_ids(roles.get("eos"), table, settings)
+    flags = _framing(vocabulary, table, settings, roles)
     if "eos" not in roles:
-        default = stops.DEFAULT_EOS[vocabulary.model]
-        notes.append(
+        default = KINDS[vocabulary.model].default_eos
+        settings.ctx.note(
             f"No file names an end-of-text token, so llama.cpp will stop on its default, token {default}. "
             f"Set eos_token in {settings.origin}."
         )
@@ -58,7 +51,13 @@ def special_metadata(
         f"{PREFIX}{role}_token_id": number for role, number in by_family.items() if role not in ROLE_KEYS
     }
     stopping = {key: number for key, number in keys.items() if key in stops.STOP_KEYS}
-    return keys | stops.stop_keys(stop_ids, stopping, table.tokens, table.ids, notes) | flags
+    stopping, lost = stops.stop_keys(stop_ids, stopping, table.tokens, table.ids)
+    if lost:
+        settings.ctx.note(
+            f"llama.cpp will not stop on {quoted(lost, shown=8)}: no GGUF key is left that could carry "
+            "them. Give them to it as stop strings (--reverse-prompt with --special, or `stop` in a request)."
+        )
+    return keys | stopping | flags
 
 
 def _role_ids(
@@ -79,7 +78,7 @@ def _role_ids(
     return roles
 
 
-def _stop_ids(eos: int | None, table: TokenTable, settings: Settings, notes: list[str]) -> list[int]:
+def _stop_ids(eos: int | None, table: TokenTable, settings: Settings) -> list[int]:
     count = len(table.tokens)
     generation, config = settings.generation_ids("eos"), settings.config_ids("eos")
     if generation and len(config) == 1:
@@ -87,14 +86,16 @@ def _stop_ids(eos: int | None, table: TokenTable, settings: Settings, notes: lis
         config = [number for number in config if number < count and table.types[number] != TokenType.NORMAL]
     stated = list(dict.fromkeys(generation + config))
     if beyond := [number for number in stated if number >= count]:
-        notes.append(f"eos_token_id holds {quoted(beyond)}, beyond the model's {count} tokens: left out.")
+        settings.ctx.note(
+            f"eos_token_id holds {quoted(beyond)}, beyond the model's {count} tokens: left out."
+        )
     stated = [number for number in stated if number < count]
     if ordinary := [
         table.tokens[number]
         for number in stated
         if table.types[number] == TokenType.NORMAL and table.tokens[number] not in stops.TEXT_ENDS
     ]:
-        notes.append(
+        settings.ctx.note(
             f"eos_token_id names ordinary text, {quoted(ordinary)}. llama.cpp will stop there, like "
             "transformers. If that is not meant, correct it in generation_config.json and config.json."
         )
@@ -102,9 +103,9 @@ def _stop_ids(eos: int | None, table: TokenTable, settings: Settings, notes: lis
 
 
 def _framing(
-    vocabulary: Vocabulary, table: TokenTable, settings: Settings, roles: dict[str, int], notes: list[str]
+    vocabulary: Vocabulary, table: TokenTable, settings: Settings, roles: dict[str, int]
 ) -> dict[str, bool]:
-    """The add_*_token keys. The engine can only add its bos and eos, so `roles` is changed to suit."""
+    """The add_*_token keys. llama.cpp can only add its bos and eos, so `roles` is changed to suit."""
     stated = {role: settings.flag(f"add_{role}_token") for role in ("bos", "eos")}
     adds: dict[str, bool | None] = dict(stated)
     if vocabulary.post_processor is None:
@@ -120,12 +121,12 @@ def _framing(
             if adds[role]:
                 roles[role] = table.ids[texts[0]]
             elif texts:
-                notes.append(
+                settings.ctx.note(
                     f"The tokenizer adds {quoted(texts)} to each text, and llama.cpp can add only one token "
                     "at each end. It will add none: put them in the prompt, unless the chat template does."
                 )
             if stated[role] not in (None, adds[role]):
-                notes.append(
+                settings.ctx.note(
                     f"add_{role}_token in {settings.origin} disagrees with the post-processor in "
                     f"{vocabulary.origin}. The post-processor is followed, as in transformers 5. "
                     f"To follow the setting, run `ggufsmith edit FILE --set {PREFIX}add_{role}_token="
@@ -138,7 +139,9 @@ def _framing(
             adds["sep"] = not frame.after and table.ids.get(frame.between[0]) in separators
     for role in ("bos", "eos"):
         if adds.get(role) and role not in roles:
-            notes.append(f"add_{role}_token is set, but no file names a {role} token. None will be added.")
+            settings.ctx.note(
+                f"add_{role}_token is set, but no file names a {role} token. None will be added."
+            )
             adds[role] = False
     return {f"{PREFIX}add_{role}_token": value for role, value in adds.items() if value is not None}
 

@@ -1,23 +1,16 @@
 """Which tokens end generation in llama.cpp, and the keys that make it stop on the others.
 
-GGUF has no list of stop tokens. The engine stops on the tokens under six keys, and on some by their text.
+GGUF has no list of stop tokens. llama.cpp stops on the tokens under six keys, and on some by their text.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
+from ggufsmith.vocab.kinds import KINDS
+from ggufsmith.vocab.stored import keyed_ids
+from ggufsmith.vocab.vocabulary import KEYS
 
-from ggufsmith.vocab.vocabulary import BYTE_LEVEL, PREFIX, ROLE_KEYS, SENTENCEPIECE, quoted
-
-EOS = ROLE_KEYS["eos"]
-EOT = PREFIX + "eot_token_id"
-EOM = PREFIX + "eom_token_id"
-_FIM_PAD = PREFIX + "fim_pad_token_id"
-_FIM_REPOSITORY = PREFIX + "fim_rep_token_id"
-_FIM_SEPARATOR = PREFIX + "fim_sep_token_id"
-STOP_KEYS = (EOS, EOT, EOM, _FIM_PAD, _FIM_REPOSITORY, _FIM_SEPARATOR)
-DEFAULT_EOS = {BYTE_LEVEL: 11, SENTENCEPIECE: 2}
+STOP_KEYS = (KEYS.EOS_ID, KEYS.EOT_ID, KEYS.EOM_ID, KEYS.FIM_PAD_ID, KEYS.FIM_REP_ID, KEYS.FIM_SEP_ID)
 
 _TURN_ENDS = (
     "<|eot_id|>",
@@ -41,11 +34,11 @@ _OTHER_ENDS = (
 )
 _STOP_TEXTS = frozenset(_TURN_ENDS + TEXT_ENDS + _OTHER_ENDS)
 
-# Where one of these keys is absent, the engine fills it with any one token of these texts.
+# Where one of these keys is absent, llama.cpp fills it with any one token of these texts.
 _FOUND_BY_TEXT = {
-    _FIM_PAD: ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
-    _FIM_REPOSITORY: ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
-    _FIM_SEPARATOR: ("<|file_sep|>",),
+    KEYS.FIM_PAD_ID: ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    KEYS.FIM_REP_ID: ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    KEYS.FIM_SEP_ID: ("<|file_sep|>",),
 }
 _FIM_PREFIXES = (
     "<|fim_prefix|>",
@@ -60,7 +53,7 @@ _FIM_PREFIXES = (
 
 
 def _exempted(ids: Mapping[str, int]) -> set[int]:
-    """Tokens that the engine takes off its list again, whatever the keys say."""
+    """Tokens that llama.cpp takes off its list again, whatever the keys say."""
     exempt = set()
     has_call = "<|call|>" in ids or "<|calls|>" in ids
     if "<|end|>" in ids and has_call and ("<|return|>" in ids or "<|flush|>" in ids):
@@ -79,49 +72,34 @@ def _stopping(keys: Mapping[str, int], ids: Mapping[str, int]) -> set[int]:
     return stopping - _exempted(ids)
 
 
-def keyed_ids(metadata: Mapping[str, Any], keys: Sequence[str]) -> dict[str, int]:
-    """Those of `keys` that hold the id of one of the file's tokens."""
-    count = len(metadata.get(PREFIX + "tokens", ()))
-    values = {key: metadata.get(key) for key in keys}
-    return {
-        key: int(value)
-        for key, value in values.items()
-        if isinstance(value, int | np.integer) and 0 <= value < count
-    }
-
-
-def engine_stop_ids(metadata: Mapping[str, Any]) -> set[int]:
+def llama_cpp_stop_ids(metadata: Mapping[str, Any]) -> set[int]:
     """The tokens on which llama.cpp is sure to end generation, for a file with this metadata."""
-    tokens = metadata.get(PREFIX + "tokens", ())
+    tokens = metadata.get(KEYS.LIST, ())
     keys = keyed_ids(metadata, STOP_KEYS)
-    default = DEFAULT_EOS.get(str(metadata.get(PREFIX + "model")))
-    if default is not None and default < len(tokens):
-        keys.setdefault(EOS, default)
+    kind = KINDS.get(str(metadata.get(KEYS.MODEL)))
+    if kind and kind.default_eos < len(tokens):
+        keys.setdefault(KEYS.EOS_ID, kind.default_eos)
     return _stopping(keys, {text: number for number, text in enumerate(tokens)})
 
 
 def stated_stop_ids(metadata: Mapping[str, Any]) -> list[int]:
     """The same without the markers of code infilling, eos first: the list for a generation_config.json."""
-    tokens = metadata.get(PREFIX + "tokens", ())
+    tokens = metadata.get(KEYS.LIST, ())
     keyed = list(keyed_ids(metadata, STOP_KEYS).values())
-    stopping = engine_stop_ids(metadata)
+    stopping = llama_cpp_stop_ids(metadata)
     by_text = [number for number in sorted(stopping) if tokens[number] in _STOP_TEXTS]
     return [number for number in dict.fromkeys(keyed + by_text) if number in stopping]
 
 
 def stop_keys(
-    stops: Sequence[int],
-    keys: Mapping[str, int],
-    tokens: Sequence[str],
-    ids: Mapping[str, int],
-    notes: list[str],
-) -> dict[str, int]:
-    """`keys`, with as many more as it takes for the engine to stop on all of `stops`."""
+    stops: Sequence[int], keys: Mapping[str, int], tokens: Sequence[str], ids: Mapping[str, int]
+) -> tuple[dict[str, int], list[str]]:
+    """`keys`, with as many more as it takes for llama.cpp to stop on `stops`, and the tokens left without."""
     keys = dict(keys)
     # The infilling keys serve as spares only where they displace nothing and change no prompt.
-    spares = [_FIM_PAD] if any(text in ids for text in _FIM_PREFIXES) else list(_FOUND_BY_TEXT)
+    spares = [KEYS.FIM_PAD_ID] if any(text in ids for text in _FIM_PREFIXES) else list(_FOUND_BY_TEXT)
     spares = [key for key in spares if not any(text in ids for text in _FOUND_BY_TEXT[key])]
-    free = [key for key in (EOT, EOM, *spares) if key not in keys]
+    free = [key for key in (KEYS.EOT_ID, KEYS.EOM_ID, *spares) if key not in keys]
     lost = []
     for number in stops:
         if number in _stopping(keys, ids):
@@ -132,12 +110,7 @@ def stop_keys(
             lost.append(tokens[number])
     # Other programs read only the keys, so a token that llama.cpp knows by its text takes one if it can.
     for number in sorted(stops, key=lambda number: tokens[number] != "<|eom_id|>"):
-        key = EOT if tokens[number] in _TURN_ENDS and EOT not in keys else EOM
+        key = KEYS.EOT_ID if tokens[number] in _TURN_ENDS and KEYS.EOT_ID not in keys else KEYS.EOM_ID
         if number not in keys.values() and tokens[number] not in lost:
             keys.setdefault(key, number)
-    if lost:
-        notes.append(
-            f"llama.cpp will not stop on {quoted(lost, shown=8)}: no GGUF key is left that could carry "
-            "them. Give them to it as stop strings (--reverse-prompt with --special, or `stop` in a request)."
-        )
-    return keys
+    return keys, lost

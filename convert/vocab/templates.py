@@ -6,20 +6,19 @@ from typing import Any
 
 from ggufsmith.errors import SourceError
 from ggufsmith.vocab.tokenizer_config import Settings
-from ggufsmith.vocab.vocabulary import quoted
+from ggufsmith.vocab.vocabulary import KEYS, quoted
 
-_KEY = "tokenizer.chat_template"
-_NAMES_KEY = "tokenizer.chat_templates"
+_KEY = KEYS.CHAT_TEMPLATE
 _JINJA = "chat_template.jinja"
 _JSON = "chat_template.json"
 _FOLDER = "additional_chat_templates/"
 _DEFAULT = "default"
 
 
-def template_metadata(settings: Settings, notes: list[str]) -> dict[str, str | list[str]]:
-    templates = _read_templates(settings, notes)
+def template_metadata(settings: Settings) -> dict[str, str | list[str]]:
+    templates = _read_templates(settings)
     if any("\0" in template for template in templates.values()):
-        notes.append(
+        settings.ctx.note(
             "The chat template holds a NUL character, at which llama.cpp will cut it off. Remove that."
         )
     named: dict[str, str] = {}
@@ -28,11 +27,11 @@ def template_metadata(settings: Settings, notes: list[str]) -> dict[str, str | l
             raise SourceError(f"Two chat templates would both be named {_plain(name)!r} in GGUF. Rename one.")
     metadata: dict[str, str | list[str]] = {f"{_KEY}.{name}": template for name, template in named.items()}
     if named:
-        metadata[_NAMES_KEY] = list(named)
+        metadata[KEYS.CHAT_TEMPLATES] = list(named)
     if _DEFAULT in templates:
         metadata[_KEY] = templates[_DEFAULT]
     elif named:
-        notes.append(
+        settings.ctx.note(
             f"None of the chat templates ({quoted(named)}) is named 'default', so llama.cpp will not choose "
             "one by itself. Rename one, or give it to llama.cpp with --chat-template-file."
         )
@@ -52,7 +51,7 @@ def _plain(name: str) -> str:
     return re.sub("[^A-Za-z0-9]", "_", name)[:100] or "_"
 
 
-def _read_templates(settings: Settings, notes: list[str]) -> dict[str, str]:
+def _read_templates(settings: Settings) -> dict[str, str]:
     files = settings.files
     paths = {_DEFAULT: _JINJA} | {
         path.removeprefix(_FOLDER).removesuffix(".jinja"): path
@@ -64,7 +63,7 @@ def _read_templates(settings: Settings, notes: list[str]) -> dict[str, str]:
         if text := files.text(path):
             templates[name] = text
         elif text is not None:
-            notes.append(f"{files.describe(path)} is empty, and is ignored. Download or save it again.")
+            settings.ctx.note(f"{files.describe(path)} is empty, and is ignored. Download or save it again.")
     if _DEFAULT in templates:
         return templates
     stated = _named(settings.values.get("chat_template"), settings.origin)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ggufsmith.base.context import Context
 from ggufsmith.errors import SourceError
 from ggufsmith.source.files import Files
 from ggufsmith.vocab.vocabulary import ROLE_KEYS, AddedToken, is_id, quoted
@@ -31,8 +32,11 @@ def added_token(number: object, entry: object, origin: str) -> AddedToken:
 class Settings:
     """tokenizer_config.json and its older companions, read with transformers' order of precedence."""
 
-    def __init__(self, files: Files, config: Mapping[str, Any]) -> None:
-        self.files = files
+    def __init__(
+        self, files: Files, config: Mapping[str, Any], architecture: str, override: str | None, ctx: Context
+    ) -> None:
+        self.files, self.architecture, self.ctx = files, architecture, ctx
+        self.override = override  # the pre-tokenizer that the user named
         self.origin = files.describe(TOKENIZER_CONFIG)
         self.values = files.json_object(TOKENIZER_CONFIG) or {}
         self.generation = files.json_object(GENERATION_CONFIG) or {}

@@ -2,16 +2,18 @@
 
 from typing import Any
 
+from gguf import TokenType
+
 from ggufsmith.errors import SourceError, UnsupportedError
 from ggufsmith.vocab import pre_tokenizers
 from ggufsmith.vocab.merges import checked_pairs, joined_merges
 from ggufsmith.vocab.tokenizer_config import Settings, added_token
 from ggufsmith.vocab.vocabulary import (
     BYTE_LEVEL,
+    BYTE_PIECES,
     PREFIX,
     SENTENCEPIECE,
     SPACE_MARK,
-    TokenType,
     Vocabulary,
     checked_ids,
     note_nfc,
@@ -23,16 +25,13 @@ TOKENIZER_JSON = "tokenizer.json"
 VOCAB_JSON = "vocab.json"
 MERGES_TXT = "merges.txt"
 FORCE_HINT = "To write it all the same, as llama.cpp's converter does, pass --pre-tokenizer default."
-BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
 
-# vocab.json does not record its splitter; the tokenizer's class, or else the model's, has it built in.
-_CLASS_SPLITTERS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
-_FAMILY_SPLITTERS = (("qwen35", "qwen35"), ("qwen", "qwen2"), ("gpt2", "gpt-2"), ("granite", "gpt-2"))
+# vocab.json does not record its pre-tokenizer; the tokenizer's class, or else the model's, has it built in.
+_CLASS_PRE_TOKENIZERS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
+_FAMILY_PRE_TOKENIZERS = (("qwen35", "qwen35"), ("qwen", "qwen2"), ("gpt2", "gpt-2"), ("granite", "gpt-2"))
 
 
-def read_tokenizer_json(
-    settings: Settings, architecture: str, override: str | None, notes: list[str]
-) -> Vocabulary:
+def read_tokenizer_json(settings: Settings) -> Vocabulary:
     origin = settings.files.describe(TOKENIZER_JSON)
     tokenizer = settings.files.json_object(TOKENIZER_JSON) or {}
     model = _bpe_model(tokenizer, origin)
@@ -42,36 +41,30 @@ def read_tokenizer_json(
     if not isinstance(entries, list):
         raise SourceError(f"{origin}: added_tokens must be a list. Save the tokenizer again.")
 
-    vocabulary = Vocabulary(BYTE_LEVEL, origin, checked_ids(model.get("vocab"), origin))
+    vocabulary = Vocabulary(BYTE_LEVEL, origin, checked_ids(model.get("vocab"), origin), settings.ctx)
     vocabulary.added = [
         added_token(entry.get("id") if isinstance(entry, dict) else None, entry, origin) for entry in entries
     ]
-    _note_renumbered(vocabulary, notes)
+    _note_renumbered(vocabulary)
     vocabulary.post_processor = tokenizer.get("post_processor")
     is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
     if not is_byte_level and (model.get("byte_fallback") or any(map(_marks_spaces, normalizers + steps))):
-        _as_sentencepiece(vocabulary, model, normalizers + steps, override, notes)
+        _as_sentencepiece(vocabulary, model, normalizers + steps, settings)
         return vocabulary
 
     vocabulary.merges = joined_merges(model.get("merges"), vocabulary.ids, origin)
     for step in normalizers:
         if step["type"] == "NFC":
-            note_nfc(vocabulary, notes)
+            note_nfc(vocabulary)
         else:
-            _lose_step(step, origin, override, pre_tokenizers.OVERRIDE_HINT, notes)
-    vocabulary.pre = override or pre_tokenizers.recognise(
-        steps,
-        vocabulary,
-        ignore_merges=bool(model.get("ignore_merges")),
-        architecture=architecture,
-        notes=notes,
+            _lose_step(step, origin, settings, pre_tokenizers.OVERRIDE_HINT)
+    vocabulary.pre = settings.override or pre_tokenizers.recognise(
+        steps, vocabulary, ignore_merges=bool(model.get("ignore_merges")), architecture=settings.architecture
     )
     return vocabulary
 
 
-def read_vocab_and_merges(
-    settings: Settings, architecture: str, override: str | None, notes: list[str]
-) -> Vocabulary:
+def read_vocab_and_merges(settings: Settings) -> Vocabulary:
     files = settings.files
     origin = files.describe(VOCAB_JSON)
     text = files.text(MERGES_TXT)
@@ -83,23 +76,26 @@ def read_vocab_and_merges(
         raise SourceError(f"{files.describe(MERGES_TXT)} holds no merges. Download or save it again.")
 
     if settings.tokenizer_class:
-        name = _CLASS_SPLITTERS.get(settings.tokenizer_class)
+        name = _CLASS_PRE_TOKENIZERS.get(settings.tokenizer_class)
     else:
-        name = next((name for family, name in _FAMILY_SPLITTERS if architecture.startswith(family)), None)
+        name = next(
+            (name for family, name in _FAMILY_PRE_TOKENIZERS if settings.architecture.startswith(family)),
+            None,
+        )
     if settings.flag("add_prefix_space"):
         name = None
-    pre = override or name
+    pre = settings.override or name
     if pre is None:
         raise UnsupportedError(
             f"{origin} does not say how text is split, and {settings.origin} names no tokenizer class that "
-            f"llama.cpp can follow ({', '.join(_CLASS_SPLITTERS)}, without add_prefix_space). "
+            f"llama.cpp can follow ({', '.join(_CLASS_PRE_TOKENIZERS)}, without add_prefix_space). "
             f"Copy the model's {TOKENIZER_JSON} there. {pre_tokenizers.OVERRIDE_HINT}"
         )
     vocabulary = Vocabulary(
-        BYTE_LEVEL, origin, ids, pre, joined_merges(lines, ids, files.describe(MERGES_TXT))
+        BYTE_LEVEL, origin, ids, settings.ctx, pre, joined_merges(lines, ids, files.describe(MERGES_TXT))
     )
     if name in ("qwen2", "qwen35"):
-        note_nfc(vocabulary, notes)
+        note_nfc(vocabulary)
     return vocabulary
 
 
@@ -122,33 +118,33 @@ def _bpe_model(tokenizer: dict[str, Any], origin: str) -> dict[str, Any]:
     return model
 
 
-def _note_renumbered(vocabulary: Vocabulary, notes: list[str]) -> None:
+def _note_renumbered(vocabulary: Vocabulary) -> None:
     """The tokenizers library ignores the stated id of a new token, and gives it the next one."""
     new = [token for token in vocabulary.added if token.text and token.text not in vocabulary.ids]
     stated = {token.text: token.id for token in new}
     moved = [text for number, text in enumerate(stated, len(vocabulary.ids)) if stated[text] != number]
     if moved:
-        notes.append(
+        vocabulary.ctx.note(
             f"{vocabulary.origin} numbers its added tokens with a gap or out of order. The stated ids are "
             f"written, but transformers gives others to {quoted(moved)}: if the model was trained through "
             "transformers, load the tokenizer and save it again."
         )
 
 
-def _note_normalized(vocabulary: Vocabulary, notes: list[str]) -> None:
+def _note_normalized(vocabulary: Vocabulary) -> None:
     """Under a Prepend normalizer, such a token gets a space mark of its own in front."""
     if texts := [token.text for token in vocabulary.added if token.normalized]:
-        notes.append(
+        vocabulary.ctx.note(
             f"{vocabulary.origin} finds {quoted(texts)} only after a space, which it takes with the token "
             "(normalized), and llama.cpp finds them anywhere: ids differ next to those tokens."
         )
 
 
-def _lose_step(step: dict[str, Any], origin: str, override: str | None, hint: str, notes: list[str]) -> None:
+def _lose_step(step: dict[str, Any], origin: str, settings: Settings, hint: str) -> None:
     problem = f"{origin}: llama.cpp cannot apply the tokenizer's {quoted([step['type']])} step"
-    if override is None:
+    if settings.override is None:
         raise UnsupportedError(f"{problem}, so it would give the model wrong token ids. {hint}")
-    notes.append(f"{problem}: ids differ on any text that the step changes.")
+    settings.ctx.note(f"{problem}: ids differ on any text that the step changes.")
 
 
 def _marks_spaces(step: dict[str, Any]) -> bool:
@@ -159,13 +155,9 @@ def _marks_spaces(step: dict[str, Any]) -> bool:
 
 
 def _as_sentencepiece(
-    vocabulary: Vocabulary,
-    model: dict[str, Any],
-    steps: list[dict[str, Any]],
-    override: str | None,
-    notes: list[str],
+    vocabulary: Vocabulary, model: dict[str, Any], steps: list[dict[str, Any]], settings: Settings
 ) -> None:
-    """The engine merges the pair whose result scores highest, so a token scores by its earliest merge."""
+    """llama.cpp merges the pair whose result scores highest, so a token scores by its earliest merge."""
     vocabulary.model = SENTENCEPIECE
     ids, scores = vocabulary.ids, vocabulary.scores
     for left, right in checked_pairs(model.get("merges"), ids, vocabulary.origin):
@@ -181,22 +173,22 @@ def _as_sentencepiece(
         vocabulary.roles["unk"], vocabulary.types[ids[unknown]] = ids[unknown], TokenType.UNKNOWN
 
     if not any(map(_marks_spaces, steps)):
-        _lose_step({"type": "plain spaces"}, vocabulary.origin, override, FORCE_HINT, notes)
+        _lose_step({"type": "plain spaces"}, vocabulary.origin, settings, FORCE_HINT)
     for step in steps:
         if step["type"] == "Metaspace" and _marks_spaces(step):
-            _read_metaspace(vocabulary, step, notes)
+            _read_metaspace(vocabulary, step)
         elif step["type"] == "Prepend" and step.get("prepend") == SPACE_MARK:
             vocabulary.adds_space = True
-            _note_normalized(vocabulary, notes)
+            _note_normalized(vocabulary)
         elif step["type"] == "NFC":
-            note_nfc(vocabulary, notes)
+            note_nfc(vocabulary)
         elif step["type"] == "Split" and step.get("pattern") == {"String": " "}:
             continue  # Gemma's: by then no space is left to split at.
         elif not _marks_spaces(step):
-            _lose_step(step, vocabulary.origin, override, FORCE_HINT, notes)
+            _lose_step(step, vocabulary.origin, settings, FORCE_HINT)
 
 
-def _read_metaspace(vocabulary: Vocabulary, step: dict[str, Any], notes: list[str]) -> None:
+def _read_metaspace(vocabulary: Vocabulary, step: dict[str, Any]) -> None:
     scheme = step.get("prepend_scheme")
     if isinstance(scheme, str):
         vocabulary.extra_keys[PREFIX + "metaspace.prepend_scheme"] = scheme
@@ -204,7 +196,7 @@ def _read_metaspace(vocabulary: Vocabulary, step: dict[str, Any], notes: list[st
     if step.get("split", True):
         spanning = [token for token in vocabulary.ids if SPACE_MARK in token[1:]]
         if spanning:
-            notes.append(
+            vocabulary.ctx.note(
                 f"{vocabulary.origin} splits text at spaces and llama.cpp does not: "
                 f"it may produce {quoted(spanning)}, which the tokenizer never does."
             )

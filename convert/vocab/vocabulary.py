@@ -1,40 +1,33 @@
-"""A tokenizer in the engine's terms, whichever files it was read from."""
+"""A tokenizer in llama.cpp's terms, whichever files it was read from."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any
 
+from gguf import Keys, TokenType
+
+from ggufsmith.base.context import Context
 from ggufsmith.errors import SourceError
 
-PREFIX = "tokenizer.ggml."
+KEYS = Keys.Tokenizer
+PREFIX = "tokenizer.ggml."  # for the keys that the gguf package lacks
 BYTE_LEVEL = "gpt2"
 SENTENCEPIECE = "llama"
 SPACE_MARK = "▁"
+BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
 
 ADDED_SCORE = -1000.0
 PADDING_SCORE = -10000.0
 
 # The GGUF key of each special token, by the stem that transformers gives it ("bos" for bos_token).
 ROLE_KEYS = {
-    "bos": PREFIX + "bos_token_id",
-    "eos": PREFIX + "eos_token_id",
-    "unk": PREFIX + "unknown_token_id",
-    "sep": PREFIX + "seperator_token_id",  # The format spells it so.
-    "pad": PREFIX + "padding_token_id",
-    "mask": PREFIX + "mask_token_id",
+    "bos": KEYS.BOS_ID,
+    "eos": KEYS.EOS_ID,
+    "unk": KEYS.UNK_ID,
+    "sep": KEYS.SEP_ID,
+    "pad": KEYS.PAD_ID,
+    "mask": KEYS.MASK_ID,
 }
-
-
-class TokenType(IntEnum):
-    """GGUF and SentencePiece number these alike."""
-
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
 
 
 @dataclass(frozen=True)
@@ -58,6 +51,7 @@ class Vocabulary:
     model: str
     origin: str
     ids: dict[str, int]
+    ctx: Context
     pre: str = "default"
     merges: list[str] = field(default_factory=list)
     scores: dict[int, float] = field(default_factory=dict)
@@ -70,9 +64,9 @@ class Vocabulary:
     extra_keys: dict[str, str | bool] = field(default_factory=dict)
 
 
-def note_nfc(vocabulary: Vocabulary, notes: list[str]) -> None:
+def note_nfc(vocabulary: Vocabulary) -> None:
     vocabulary.extra_keys[PREFIX + "normalizer.nfc"] = True
-    notes.append(
+    vocabulary.ctx.note(
         "The tokenizer normalises text to NFC, which llama.cpp build 9222 does not: "
         "ids differ on text with decomposed accents."
     )

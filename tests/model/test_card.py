@@ -1,7 +1,6 @@
 """The model card, the overrides and the default file name, with the gguf package as the reference."""
 
 import json
-import random
 from pathlib import Path
 
 import gguf
@@ -9,18 +8,14 @@ import numpy as np
 import pytest
 
 import ggufsmith
+from ggufsmith.base.context import Context
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.model.card import general_metadata
-from ggufsmith.model.names import name_parts, size_label, titled
 from ggufsmith.planning.file_names import output_path
 from ggufsmith.source.files import FolderFiles
 from support.vocabularies import Converted, bpe, write
 
 COUNTS = (1_300_000_000, 100_000_000, 37_500_000, 32)
-_WORDS = """
-    Llama granite qwen2.5 3 3.1 v0.2 iter2 1b 1B 7b1 1_5b A3B a400m 8x7B 128k 135M mini XL Instruct chat lora
-    fp16 Q4_K_M hf 4bit 2507 ÄÖ _x
-""".split()  # noqa: SIM905
 
 CARDS = {
     "none": None,
@@ -51,13 +46,13 @@ Text.
 
 
 def general(folder, **options):
-    notes = []
+    ctx = Context()
     files = FolderFiles(folder)
     config = files.json("config.json") or {}
     values = general_metadata(
-        files, name=folder.name, hub_id=None, config=config, parameter_counts=COUNTS, notes=notes, **options
+        files, name=folder.name, hub_id=None, config=config, parameter_counts=COUNTS, ctx=ctx, **options
     )
-    return values, "\n".join(notes)
+    return values, "\n".join(ctx.notes)
 
 
 def reference(folder, overrides=None, model_name=None):
@@ -71,23 +66,19 @@ def reference(folder, overrides=None, model_name=None):
     return values, gguf.naming_convention(*parts, "q8_0") + ".gguf"
 
 
-def test_names_are_taken_apart_as_by_gguf():
-    generator = random.Random(1)
-    for _ in range(3000):
-        model_id = generator.choice(["", "org/", "./"]) + "-".join(
-            generator.choices(_WORDS, k=generator.randint(1, 5))
-        )
-        parameters = generator.choice([0, 135_000_000, 1_300_000_000, 7_000_000_000])
-        expected = gguf.Metadata.get_model_id_components(model_id, parameters)
-        assert tuple(vars(name_parts(model_id, parameters)).values()) == expected, (model_id, parameters)
-        assert titled(model_id) == gguf.Metadata.id_to_title(model_id)
-
-
-def test_size_labels_are_ggufs():
-    generator = random.Random(2)
-    for _ in range(2000):
-        counts = (*(int(10 ** generator.uniform(2, 12.5)) for _ in range(3)), generator.choice([0, 8, 256]))
-        assert size_label(*counts) == gguf.size_label(*counts)
+# A new release of the gguf package must not rename everybody's files.
+@pytest.mark.parametrize(
+    ("name", "file_name"),
+    [
+        ("granite-3.1-1b-a400m-instruct", "granite-3.1-1B-a400M-instruct-Q8_0.gguf"),
+        ("bloom-1b1-v0.2", "bloom-1.1B-v0.2-Q8_0.gguf"),
+        ("Phi-mini-128k-chat", "Phi-mini-128k-chat-Q8_0.gguf"),
+        ("my model", "My-Model-32x138M-Q8_0.gguf"),
+    ],
+)
+def test_default_names_stay_as_released(name, file_name, tmp_path):
+    folder = write(tmp_path / name, {"config.json": {}})
+    assert output_path(None, folder, general(folder)[0], "q8_0").name == file_name
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -226,7 +217,7 @@ def test_destinations(dest, vocab_only, expected):
     assert output_path(dest, None, values, "Q4_K_M", vocab_only) == Path(expected)
 
 
-def test_a_name_that_the_engine_takes_for_phi3_still_loads(tmp_path):
+def test_a_name_that_llama_cpp_takes_for_phi3_still_loads(tmp_path):
     converted = Converted(tmp_path, {"tokenizer.json": bpe()}, model_name="Distilled from Phi-3")
     assert converted.ids("a")
     assert "Phi-3" in converted.notes

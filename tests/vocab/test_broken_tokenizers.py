@@ -7,6 +7,7 @@ import random
 import pytest
 from tokenizers import processors
 
+from ggufsmith.base.context import Context
 from ggufsmith.errors import GgufsmithError
 from ggufsmith.gguf_io.header import encode_header
 from ggufsmith.source.files import MemoryFiles
@@ -112,7 +113,9 @@ def test_a_vocabulary_larger_than_the_embedding_is_refused(files, tmp_path):
 
 
 def build(files):
-    metadata = vocabulary_metadata(MemoryFiles(files), {}, vocab_size=800, architecture="llama", notes=[])
+    metadata = vocabulary_metadata(
+        MemoryFiles(files), {}, vocab_size=800, architecture="llama", ctx=Context()
+    )
     encode_header(metadata, [])
     return metadata
 
@@ -174,8 +177,8 @@ def test_damaged_sentencepiece_models_convert_or_are_refused():
 )
 def test_damaged_metadata_is_restored_or_refused(files):
     metadata = build(files)
-    assert tokenizer_files(metadata, [])
+    assert tokenizer_files(metadata, Context())
     for key, value in metadata.items():
         for odd in (0, 10**6, 0.5, "", ["a"], [], *([value[:5]] if hasattr(value, "__len__") else [])):
             with contextlib.suppress(GgufsmithError):
-                tokenizer_files(metadata | {key: odd}, [])
+                tokenizer_files(metadata | {key: odd}, Context())

@@ -13,7 +13,7 @@ def converted(tmp_path):
     return Converted(tmp_path, {"tokenizer.json": bpe()})
 
 
-def test_a_name_that_the_engine_takes_for_phi3_still_loads(converted):
+def test_a_name_that_llama_cpp_takes_for_phi3_still_loads(converted):
     assert "Phi-3" in ggufsmith.edit(converted.path, set={"general.name": "my-phi3"}).notes[0]
     assert converted.ids() == bpe().encode(TEXT).ids
 

@@ -1,4 +1,4 @@
-"""A restored tokenizer gives the engine's ids in transformers, and converts to the same vocabulary again."""
+"""A restored tokenizer gives llama.cpp's ids in transformers, and converts to the same vocabulary again."""
 
 import json
 
@@ -7,10 +7,11 @@ import sentencepiece
 from tokenizers import normalizers, processors
 from transformers import AutoTokenizer, GenerationConfig
 
+from ggufsmith.base.context import Context
 from ggufsmith.errors import UnsupportedError
 from ggufsmith.gguf_io.header import read_header
 from ggufsmith.vocab.export import tokenizer_files
-from ggufsmith.vocab.pre_tokenizer_table import SPLITTERS
+from ggufsmith.vocab.pre_tokenizer_table import PRE_TOKENIZERS
 from support.publishers import CL100K, QWEN2
 from support.vocabularies import TEXT, Converted, bpe, byte_level, sentencepiece_model, split
 
@@ -56,7 +57,7 @@ SOURCES = {
 
 
 def restored(tmp_path, converted):
-    return Converted(tmp_path / "again", tokenizer_files(read_header(converted.path).metadata, []))
+    return Converted(tmp_path / "again", tokenizer_files(read_header(converted.path).metadata, Context()))
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -87,8 +88,8 @@ def test_round_trip(source, tmp_path):
     assert tokenizer.apply_chat_template([{"role": "user", "content": "x"}], tokenize=False) == "xé"
 
 
-@pytest.mark.parametrize("name", [splitter.names[0] for splitter in SPLITTERS])
-def test_each_splitter_comes_back_as_itself(name, tmp_path):
+@pytest.mark.parametrize("name", [each.names[0] for each in PRE_TOKENIZERS])
+def test_each_pre_tokenizer_comes_back_as_itself(name, tmp_path):
     assert (
         restored(tmp_path, Converted(tmp_path, {"tokenizer.json": bpe()}, pre_tokenizer=name))["pre"] == name
     )
@@ -118,4 +119,4 @@ def test_stops_and_sampling_defaults_come_back(tmp_path):
 def test_what_has_no_equivalent_is_refused(key, value, tmp_path):
     metadata = read_header(Converted(tmp_path, {"tokenizer.json": bpe()}).path).metadata
     with pytest.raises(UnsupportedError, match=value):
-        tokenizer_files({**metadata, f"tokenizer.ggml.{key}": value}, [])
+        tokenizer_files({**metadata, f"tokenizer.ggml.{key}": value}, Context())

@@ -212,7 +212,7 @@ def test_added_tokens_extend_and_rename_sentencepieces(tmp_path):
     ("options", "words"),
     [({"byte_fallback": False}, "byte fallback"), ({"normalization_rule_name": "nmt_nfkc"}, "normalises")],
 )
-def test_what_the_engine_lacks_of_sentencepiece_is_noted(options, words, tmp_path):
+def test_what_llama_cpp_lacks_of_sentencepiece_is_noted(options, words, tmp_path):
     assert words in Converted(tmp_path, {"tokenizer.model": sentencepiece_model(**options)}).notes
 
 

@@ -1,4 +1,4 @@
-"""Each publisher's splitter, written out as its tokenizer.json has it, gives the same ids in llama.cpp."""
+"""Each publisher's pre-tokenizer, as its tokenizer.json has it, gives the same ids in llama.cpp."""
 
 import json
 from pathlib import Path
@@ -8,18 +8,19 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, normalizers
 from tokenizers.pre_tokenizers import Digits, Whitespace
 
+from ggufsmith.base.context import Context
 from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.gguf_io.header import encode_header
 from ggufsmith.source.files import MemoryFiles
 from ggufsmith.vocab.build import vocabulary_metadata
-from ggufsmith.vocab.pre_tokenizer_table import OTHER_NAMES, SPLITTERS
+from ggufsmith.vocab.pre_tokenizer_table import OTHER_NAMES, PRE_TOKENIZERS
 from support import llama
 from support.publishers import CL100K, DEEPSEEK_V3, KIMI, O200K, QWEN2, QWEN35, TEKKEN
 from support.vocabularies import SAMPLES, TEXT, Converted, bpe, byte_level, split
 
 _HAN_AND_HANGUL = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _DEEPSEEK_CODER = ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _HAN_AND_HANGUL)
-_DEEPSEEK_V2 = next(splitter for splitter in SPLITTERS if "deepseek-llm" in splitter.names).patterns[:-1]
+_DEEPSEEK_V2 = next(each for each in PRE_TOKENIZERS if "deepseek-llm" in each.names).patterns[:-1]
 
 
 def regexes(*patterns, **options):
@@ -88,11 +89,11 @@ def test_real_tokenizers(repository, name, tmp_path):
     paths = {file: hf_hub_download(repository, file) for file in ("tokenizer.json", "tokenizer_config.json")}
     files = MemoryFiles({file: Path(path).read_bytes() for file, path in paths.items()})
     tokenizer = Tokenizer.from_file(paths["tokenizer.json"])
-    notes = []
+    ctx = Context()
     metadata = vocabulary_metadata(
-        files, {}, vocab_size=tokenizer.get_vocab_size(), architecture="llama", notes=notes
+        files, {}, vocab_size=tokenizer.get_vocab_size(), architecture="llama", ctx=ctx
     )
-    assert (metadata["tokenizer.ggml.pre"], notes) == (name, [])
+    assert (metadata["tokenizer.ggml.pre"], ctx.notes) == (name, [])
     text = f"{TEXT}\n{llama.TEXT}<|endoftext|>"
     assert llama.tokenize(bare_file(tmp_path, metadata), text) == tokenizer.encode(text).ids
 
@@ -105,12 +106,12 @@ def bare_file(tmp_path, metadata):
 
 def metadata_for(tokenizer, architecture="llama"):
     files = MemoryFiles({"tokenizer.json": tokenizer.to_str().encode()})
-    return vocabulary_metadata(files, {}, vocab_size=1024, architecture=architecture, notes=[])
+    return vocabulary_metadata(files, {}, vocab_size=1024, architecture=architecture, ctx=Context())
 
 
-def test_the_engine_loads_every_name_and_equal_names_give_equal_ids(tmp_path):
+def test_llama_cpp_loads_every_name_and_equal_names_give_equal_ids(tmp_path):
     metadata = metadata_for(bpe())
-    for names in (*(splitter.names for splitter in SPLITTERS), *([name] for name in OTHER_NAMES)):
+    for names in (*(each.names for each in PRE_TOKENIZERS), *([name] for name in OTHER_NAMES)):
         results = [
             llama.tokenize(
                 bare_file(tmp_path, metadata | {"tokenizer.ggml.pre": name}), "\n".join(SAMPLES[:3])
@@ -179,7 +180,7 @@ UNKNOWN = {
 
 
 @pytest.mark.parametrize("case", UNKNOWN)
-def test_what_the_engine_would_split_otherwise_is_refused_unless_overridden(case, tmp_path):
+def test_what_llama_cpp_would_split_otherwise_is_refused_unless_overridden(case, tmp_path):
     files = {"tokenizer.json": UNKNOWN[case]()}
     with pytest.raises(UnsupportedError, match=r"tokenizer\.json.*--pre-tokenizer"):
         Converted(tmp_path, files)

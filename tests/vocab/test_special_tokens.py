@@ -6,9 +6,10 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, processors
 from transformers import AutoTokenizer
 
+from ggufsmith.base.context import Context
 from ggufsmith.source.files import FolderFiles
 from ggufsmith.vocab.build import vocabulary_metadata
-from ggufsmith.vocab.stops import engine_stop_ids
+from ggufsmith.vocab.stops import llama_cpp_stop_ids
 from support.publishers import CL100K
 from support.vocabularies import TEXT, Converted, bpe, byte_level, sentencepiece_model, split, write
 
@@ -115,7 +116,7 @@ def framed(single):
 
 @pytest.mark.parametrize("single", [None, "$A", "<|im_start|> $A", "<|im_start|> $A <|im_end|>"])
 @pytest.mark.parametrize("stated", [{}, {"add_bos_token": True}, {"add_bos_token": False}], ids=str)
-def test_the_engine_frames_a_text_as_transformers_does(single, stated, tmp_path):
+def test_llama_cpp_frames_a_text_as_transformers_does(single, stated, tmp_path):
     settings = {**BACKEND, "bos_token": "<|im_start|>", "eos_token": "<|im_end|>", **stated}
     converted = Converted(tmp_path, {"tokenizer.json": framed(single), "tokenizer_config.json": settings})
     assert converted.framed_ids("a fox") == AutoTokenizer.from_pretrained(converted.folder).encode("a fox")
@@ -135,7 +136,7 @@ def test_two_leading_tokens_are_noted(tmp_path):
 
 
 OWN = [f"<stop{index}>" for index in range(8)]
-# The further tokens of the vocabulary, those that must stop the engine, and those that cannot.
+# The further tokens of the vocabulary, those that must stop llama.cpp, and those that cannot.
 STOPS = {
     "two": (OWN, OWN[:2], []),
     "six": (OWN, OWN[:6], []),
@@ -148,7 +149,7 @@ STOPS = {
 
 @pytest.mark.parametrize("case", STOPS)
 @pytest.mark.parametrize("place", ["config.json", "generation_config.json"])
-def test_every_stop_token_stops_the_engine_or_is_reported(case, place, tmp_path):
+def test_every_stop_token_stops_llama_cpp_or_is_reported(case, place, tmp_path):
     specials, carried, lost = STOPS[case]
     tokenizer = with_specials(*specials)
     stated = {"eos_token_id": [tokenizer.token_to_id(token) for token in carried + lost]}
@@ -159,7 +160,7 @@ def test_every_stop_token_stops_the_engine_or_is_reported(case, place, tmp_path)
     converted = Converted(tmp_path, files, config=stated if place == "config.json" else {})
     stops = converted.stops()
     assert stops & {*OWN, *carried, *lost} == set(carried)
-    assert stops == {converted.tokens[number] for number in engine_stop_ids(converted.metadata)}
+    assert stops == {converted.tokens[number] for number in llama_cpp_stop_ids(converted.metadata)}
     assert [token for token in carried + lost if token in converted.notes] == lost
 
 
@@ -180,7 +181,7 @@ def test_glm_ends_its_turn_at_the_next_role(tmp_path):
     tokenizer = with_specials("[gMASK]", "<|user|>", "<|observation|>")
     files = FolderFiles(write(tmp_path, {"tokenizer.json": tokenizer}))
     metadata = vocabulary_metadata(
-        files, {"text_config": {"eos_token_id": END}}, vocab_size=1024, architecture="glm4moe", notes=[]
+        files, {"text_config": {"eos_token_id": END}}, vocab_size=1024, architecture="glm4moe", ctx=Context()
     )
     ids = [metadata[f"tokenizer.ggml.{role}_token_id"] for role in ("eos", "bos", "eot", "eom")]
     assert ids == [END, SIZE, SIZE + 1, SIZE + 2]

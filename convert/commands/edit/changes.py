@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith.base.context import Context
 from ggufsmith.commands.edit import coercion
 from ggufsmith.errors import UsageError
 from ggufsmith.gguf_io.header import Metadata, MetaValue, type_name
@@ -63,9 +64,9 @@ def edited(
     if problems:
         raise UsageError(*problems)
     if result.get("general.name") is not metadata.get("general.name"):
-        keep_name_loadable(result, notes)
+        keep_name_loadable(result, Context(on_note=notes.append))
     if _is_byte_level(result) and _PRE in result and result[_PRE] is not metadata.get(_PRE):
-        check_override(str(result[_PRE]), notes)
+        check_override(str(result[_PRE]), Context(on_note=notes.append))
     _list_named_templates(metadata, result)
     changes = tuple(_changes(metadata, result))
     notes += _cautions(result, changes)

@@ -15,6 +15,7 @@ from ggufsmith.archs.declaration import Declared
 from ggufsmith.archs.view import Source, View
 from ggufsmith.base import atomic_folder
 from ggufsmith.base.atomic import require_space, writing_to
+from ggufsmith.base.context import Context
 from ggufsmith.base.progress import ProgressCallback
 from ggufsmith.base.sizes import parse_size
 from ggufsmith.commands.restore import shards
@@ -26,7 +27,8 @@ from ggufsmith.quant.formats import FLOAT_TYPES
 from ggufsmith.source import view_reading
 from ggufsmith.source.gguf_file import GgufFile, GgufTensor, open_gguf
 from ggufsmith.vocab.export import tokenizer_files
-from ggufsmith.vocab.stops import keyed_ids, stated_stop_ids
+from ggufsmith.vocab.stops import stated_stop_ids
+from ggufsmith.vocab.stored import keyed_ids
 
 _TORCH_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 _CONFIG = "config.json"
@@ -166,7 +168,7 @@ def _token_ids(opened: GgufFile) -> dict[str, Any]:
 
 def _tokenizer(opened: GgufFile, notes: list[str]) -> dict[str, bytes]:
     try:
-        return tokenizer_files(opened.metadata, notes)
+        return tokenizer_files(opened.metadata, Context(on_note=notes.append))
     except GgufsmithError as error:
         notes.append(f"No tokenizer was written, so copy the original's into the folder. {error}")
         return {}

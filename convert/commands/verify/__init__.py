@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gguf import TokenType
 
 from ggufsmith.archs.config_recovery import significant_axes
 from ggufsmith.archs.view import View
@@ -20,7 +21,7 @@ from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.model import sharding
 from ggufsmith.model.loading import Model, load_model
 from ggufsmith.source.gguf_file import GgufFile, open_gguf
-from ggufsmith.vocab.vocabulary import PREFIX, TokenType
+from ggufsmith.vocab.vocabulary import PREFIX
 
 _HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
 
@@ -127,7 +128,7 @@ def load_like(
     try:
         model = load_model(source, pre_tokenizer=pre_tokenizer, **options)
     except UnsupportedError:
-        # A splitter that we do not recognise converts only under an override, and the file names it.
+        # An unrecognised pre-tokenizer converts only under an override, and the file names it.
         if pre_tokenizer is not None or not isinstance(stated_pre, str) or stated_pre == "default":
             raise
         model = load_model(source, pre_tokenizer=stated_pre, **options)

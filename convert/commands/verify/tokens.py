@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from gguf import TokenType
+
 from ggufsmith.commands.verify.verdict import Check
 from ggufsmith.gguf_io.header import MetaValue, type_name
 from ggufsmith.gguf_io.header.values import brief, plain
-from ggufsmith.vocab.pre_tokenizer_table import DIGIT, Splitter
-from ggufsmith.vocab.pre_tokenizers import splitter_named
-from ggufsmith.vocab.stops import EOS, engine_stop_ids
-from ggufsmith.vocab.vocabulary import PREFIX, SENTENCEPIECE, TokenType
+from ggufsmith.vocab.pre_tokenizer_table import DIGIT, PreTokenizer
+from ggufsmith.vocab.pre_tokenizers import pre_tokenizer_named
+from ggufsmith.vocab.stops import llama_cpp_stop_ids
+from ggufsmith.vocab.vocabulary import KEYS, PREFIX, SENTENCEPIECE
 
 Keys = Mapping[str, Any]
 
@@ -97,7 +99,7 @@ def _splitting_problems(held: Keys, wanted: Keys, notes: list[str], exact_pre: b
             stated = brief(theirs) if PREFIX + name in held else f"missing, which means {theirs}"
             yield f"{PREFIX}{name} is {stated}, and the source implies {brief(ours)}"
     theirs, ours = (str(keys.get(PREFIX + "pre", "default")) for keys in (held, wanted))
-    found, expected = splitter_named(theirs), splitter_named(ours)
+    found, expected = pre_tokenizer_named(theirs), pre_tokenizer_named(ours)
     if theirs == ours or (found and found == expected) or wanted[PREFIX + "model"] == SENTENCEPIECE:
         return
     difference = f"the file's pre-tokenizer is {brief(theirs)}, and the source's is {ours!r}"
@@ -109,7 +111,7 @@ def _splitting_problems(held: Keys, wanted: Keys, notes: list[str], exact_pre: b
         notes.append(f"Some texts may get other ids: {difference}.")
 
 
-def _far_apart(first: Splitter, second: Splitter, tokens: Sequence[str]) -> bool:
+def _far_apart(first: PreTokenizer, second: PreTokenizer, tokens: Sequence[str]) -> bool:
     """Isolating digits that are tokens of their own anyway only regroups the spaces before them.
 
     llama.cpp's converter does that to Granite, so published files have it.
@@ -137,16 +139,16 @@ def _check_special_tokens(held: Keys, wanted: Keys, notes: list[str]) -> Check:
         elif theirs != ours and ours is not None:
             stated = "missing" if theirs is None else _named([theirs], held[_TOKENS])
             difference = f"{key} is {stated}, and the source's is {_named([ours], tokens)}"
-            if key in (_BOS, EOS):
+            if key in (_BOS, KEYS.EOS_ID):
                 problems.append(difference)
             elif theirs is not None:
                 notes.append(f"{difference}.")
-    stops, source_stops = engine_stop_ids(held), engine_stop_ids(wanted)
+    stops, source_stops = llama_cpp_stop_ids(held), llama_cpp_stop_ids(wanted)
     if lost := sorted(source_stops - stops):
         problems.append(f"llama.cpp will not stop on {_named(lost, tokens)}, as the source does")
     if added := sorted(stops - source_stops):
         problems.append(f"llama.cpp will stop on {_named(added, held[_TOKENS])}, and the source does not")
-    shown = sorted(source_stops, key=lambda number: number != wanted.get(EOS))
+    shown = sorted(source_stops, key=lambda number: number != wanted.get(KEYS.EOS_ID))
     return Check(name="special tokens", summary=f"stops on {_named(shown, tokens)}", problems=tuple(problems))
 
 

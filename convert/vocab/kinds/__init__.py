@@ -1,0 +1,25 @@
+"""The kinds of vocabulary that llama.cpp tells apart by `tokenizer.ggml.model`.
+
+A new kind is a module in this folder, a row in KINDS, and a reader that `readers.py` chooses.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ggufsmith.vocab.kinds import byte_level, sentencepiece
+from ggufsmith.vocab.stored import Restored, StoredTokens
+from ggufsmith.vocab.tokenizer_config import Settings
+from ggufsmith.vocab.vocabulary import BYTE_LEVEL, SENTENCEPIECE, Vocabulary
+
+
+class Kind(NamedTuple):
+    title: str
+    default_eos: int  # the token on which llama.cpp stops where the file names none
+    keys: Callable[[Vocabulary, Settings], dict[str, Any]]  # those that only this kind has
+    restore: Callable[[Mapping[str, Any], StoredTokens], Restored]
+
+
+KINDS = {
+    BYTE_LEVEL: Kind("byte-level BPE", 11, byte_level.keys, byte_level.restore),
+    SENTENCEPIECE: Kind("SentencePiece", 2, sentencepiece.keys, sentencepiece.restore),
+}

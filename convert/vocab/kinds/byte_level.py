@@ -1,0 +1,52 @@
+"""Byte-level BPE, as GPT-2 introduced it: a list of merges and a pre-tokenizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ggufsmith.errors import UnsupportedError
+from ggufsmith.vocab.merges import checked_pairs
+from ggufsmith.vocab.pre_tokenizers import pre_tokenizer_json, pre_tokenizer_named
+from ggufsmith.vocab.stored import Restored, StoredTokens, bpe_model, stored_flag
+from ggufsmith.vocab.tokenizer_config import Settings
+from ggufsmith.vocab.vocabulary import KEYS, PREFIX, Vocabulary, quoted
+
+# For these, llama.cpp's converter writes that key even beside a byte-level vocabulary.
+_LLAMA_LIKE = ("llama", "granite", "granitemoe", "smollm3")
+# GLM's tokenizers set ignore_merges, though build 9222 does not under their names.
+_GLM_PRE_TOKENIZERS = ("glm4", "glm5", "chatglm-bpe")
+
+
+def keys(vocabulary: Vocabulary, settings: Settings) -> dict[str, Any]:
+    stated = settings.flag("add_prefix_space")
+    if stated:
+        settings.ctx.note(
+            f"{settings.origin} sets add_prefix_space, but llama.cpp puts no space before a byte-level text. "
+            "Begin the prompt with one if the model expects it."
+        )
+    spacing = {KEYS.ADD_PREFIX: False} if stated is not None and settings.architecture in _LLAMA_LIKE else {}
+    return {KEYS.MERGES: vocabulary.merges, **spacing}
+
+
+def restore(metadata: Mapping[str, Any], tokens: StoredTokens) -> Restored:
+    name = str(metadata.get(KEYS.PRE, "default"))
+    pre_tokenizer = pre_tokenizer_named("llama-bpe" if name in _GLM_PRE_TOKENIZERS else name)
+    if pre_tokenizer is None:
+        raise UnsupportedError(
+            f"The file's pre-tokenizer, {quoted([name])}, has no known equivalent in tokenizer.json."
+        )
+    model = bpe_model(tokens, ignore_merges=pre_tokenizer.ignore_merges)
+    stored = metadata.get(KEYS.MERGES, [])
+    everything = {text: number for number, text in enumerate(tokens.texts)}
+    pairs = checked_pairs(list(stored) if isinstance(stored, np.ndarray) else stored, everything, "The file")
+    model["merges"] = list(pairs)
+    if any(everything[left + right] >= tokens.own for left, right in model["merges"]):
+        model["vocab"] = everything
+    parts = {
+        "normalizer": {"type": "NFC"} if stored_flag(metadata, PREFIX + "normalizer.nfc", False) else None,
+        "pre_tokenizer": pre_tokenizer_json(pre_tokenizer),
+        "decoder": {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True, "use_regex": True},
+        "model": model,
+    }
+    return Restored(parts, pre_tokenizer.ignore_merges and name not in _GLM_PRE_TOKENIZERS, {}, {})
