@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ggufsmith.archs.cuts import Cut
-from ggufsmith.archs.tensor_usage import Ledger
+from ggufsmith.archs.tensor_usage import TensorUsage
 from ggufsmith.archs.view import View
 
 
@@ -20,13 +20,13 @@ class Block:
 
     def has(self, name: str, *, published: bool = False) -> bool:
         """Whether the checkpoint has this tensor. Without a checkpoint, the answer is `published`."""
-        ledger = self.model.ledger
-        return published if ledger.shapes is None else ledger.has(self._source + name)
+        usage = self.model.usage
+        return published if usage.shapes is None else usage.has(self._source + name)
 
     def take(self, names: str | tuple[str, ...], *shape: int) -> View:
         """The source tensor, which must have this shape. Of several spellings, the first is published."""
         name = names if isinstance(names, str) else next(filter(self.has, names), names[0])
-        return self.model.ledger.take(self._source + name, shape)
+        return self.model.usage.take(self._source + name, shape)
 
     def within(self, module: str) -> "Block":
         """The same block, taking its sources from one of its modules."""
@@ -54,9 +54,9 @@ class Block:
 class Builder(Block):
     """The whole model. As a block, it holds the tensors outside the layers."""
 
-    def __init__(self, ledger: Ledger, keys: dict[str, Any], *, fuse_gate_up: bool, mtp: bool) -> None:
+    def __init__(self, usage: TensorUsage, keys: dict[str, Any], *, fuse_gate_up: bool, mtp: bool) -> None:
         super().__init__(self, "", "", -1)
-        self.ledger = ledger
+        self.usage = usage
         # GGUF keys without the architecture's prefix. An int is written as u32, a float as f32.
         self.keys = keys
         self.fuse_gate_up = fuse_gate_up
@@ -67,24 +67,29 @@ class Builder(Block):
         self.notes: list[str] = []
         self.stored_tie: tuple[str, str] | None = None
 
+    @property
+    def ledger(self) -> TensorUsage:
+        """The first release's name for `usage`, which plug-ins may use."""
+        return self.usage
+
     def blocks(self, prefix: str, count: int, *, start: int = 0, shift: int = 0) -> Iterator[Block]:
         """`count` source layers from number `start`. The GGUF numbers them `shift` higher."""
         for number in range(start, start + count):
             source = f"{prefix}.{number}."
-            if self.ledger.shapes is None or self.ledger.has_layer(source):
+            if self.usage.shapes is None or self.usage.has_layer(source):
                 yield Block(self, source, f"blk.{number + shift}.", number + shift)
             else:
-                name = self.ledger.stored_name(source)
+                name = self.usage.stored_name(source)
                 message = f"layer {name[:-1]} is missing, though config.json counts {start + count} layers"
-                self.ledger.fault("missing", f".{name}", message)
+                self.usage.fault("missing", f".{name}", message)
 
     def drop(self, pattern: str, why: str, *, note: bool = False) -> None:
         """Leaves out the tensors not yet taken whose stored names start with a match of `pattern`."""
-        count = self.ledger.drop(pattern, why)
+        count = self.usage.drop(pattern, why)
         if count and note:
             self.notes.append(f"left out {count} tensor{'s' * (count != 1)}: {why}")
 
     def drop_layers(self, prefix: str, numbers: range, why: str) -> None:
         if numbers:
-            stored = re.escape(self.ledger.stored_name(f"{prefix}."))
+            stored = re.escape(self.usage.stored_name(f"{prefix}."))
             self.drop(rf"{stored}({'|'.join(map(str, numbers))})\.", why, note=True)

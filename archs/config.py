@@ -12,7 +12,10 @@ ABSENT: Final[Any] = object()
 
 
 class Hparams(SimpleNamespace):
-    """A model's hyper-parameters, under the names that its declaration's fields give them."""
+    """A model's hyper-parameters, under the names that its declaration's fields give them.
+
+    It takes any name. To have `h` checked, annotate it with `Decoder` or a subclass instead.
+    """
 
 
 def shown(value: Any) -> str:

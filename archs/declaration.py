@@ -10,12 +10,17 @@ from ggufsmith.archs.config import Config, Hparams
 from ggufsmith.archs.cuts import Cut
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Setting
-from ggufsmith.archs.tensor_usage import Ledger, Shapes
+from ggufsmith.archs.tensor_usage import TEXT_MODEL_WRAPPERS, Shapes, TensorUsage
 from ggufsmith.archs.traits import Router, Tokenizer
 from ggufsmith.archs.view import View
 from ggufsmith.errors import SourceError, UnsupportedError
 
-Describe = Callable[[Hparams, Builder], None]
+# Its first argument is an `Hparams`, under whichever type the family gives it.
+Describe = Callable[[Any, Builder], None]
+FileKind = Literal["text", "embedding", "projector", "adapter", "draft"]
+# A checkpoint is a model of one of these kinds. The others are companions of such a file.
+MAIN_KINDS: tuple[FileKind, ...] = ("text", "embedding")
+_WITHOUT_VOCABULARY: tuple[FileKind, ...] = ("projector", "adapter")
 
 _TOWERS = (
     r"(model\.)?(visual|vision_tower|vision_model|audio_tower|multi_modal_projector|mm_projector|connector)\."
@@ -34,6 +39,7 @@ class Architecture:
     body: str
     # Whether llama.cpp loads `ffn_gate_up_exps` for it.
     fuses_gate_up: bool
+    file_kind: FileKind = "text"
     # A published model of the family.
     hub_id: str | None = None
     router: Router | None = None
@@ -57,7 +63,8 @@ class Declared:
     hparams: Hparams
     metadata: dict[str, Any]
     tensors: dict[str, View]
-    vocab_size: int
+    # None for a kind of file that has no vocabulary.
+    vocab_size: int | None
     notes: list[str]
     keep_f32: set[str]
     cuts: dict[str, Cut]
@@ -77,6 +84,7 @@ def architecture(
     model_type: str | tuple[str, ...],
     body: str = "model",
     fuses_gate_up: bool = False,
+    file_kind: FileKind = "text",
     hub_id: str | None = None,
     router: Router | None = None,
     tokenizer: Tokenizer | None = None,
@@ -99,6 +107,7 @@ def architecture(
             describe,
             body,
             fuses_gate_up,
+            file_kind,
             hub_id,
             router,
             tokenizer or Tokenizer(),
@@ -130,6 +139,13 @@ def _fits(value: Any) -> bool:
     return not isinstance(value, int) or 0 <= value <= kinds.U32_MAX
 
 
+def _vocab_size(architecture: Architecture, h: Hparams, m: Builder) -> int | None:
+    if architecture.file_kind in _WITHOUT_VOCABULARY:
+        return None
+    embedding = m.tensors.get("token_embd.weight")
+    return int(h.vocab) if embedding is None else embedding.shape[0]
+
+
 def declare(
     architecture: Architecture,
     config: Mapping[str, Any],
@@ -152,12 +168,18 @@ def declare(
         raise UnsupportedError(*reader.refusals)
 
     keys = {key: value for setting in architecture.settings for key, value in setting.keys(h).items()}
-    m = Builder(Ledger(shapes, architecture.body), keys, fuse_gate_up=fuse_gate_up, mtp=mtp)
+    is_projector = architecture.file_kind == "projector"
+    wrappers = (f"model.{architecture.body}.",) if is_projector else TEXT_MODEL_WRAPPERS
+    m = Builder(TensorUsage(shapes, architecture.body, wrappers), keys, fuse_gate_up=fuse_gate_up, mtp=mtp)
     architecture.describe(h, m)
     m.drop(r"(.*\.)?rotary_emb(_local)?\.(original_)?inv_freq$", "llama.cpp computes the rotary frequencies")
-    m.drop(_TOWERS, "only the text model is converted, without its vision or audio tower", note=True)
+    if is_projector:
+        m.drop(f"(?!{_TOWERS})", "the text model has a file of its own")
+    else:
+        why = "only the text model is converted, without its vision or audio tower"
+        m.drop(_TOWERS, why, note=architecture.file_kind in MAIN_KINDS)
 
-    problems = m.ledger.problems(architecture.name)
+    problems = m.usage.problems(architecture.name)
     problems += [
         f"config.json implies {value} for {key}, which a GGUF file cannot hold"
         for key, value in keys.items()
@@ -170,7 +192,7 @@ def declare(
         hparams=h,
         metadata={f"{architecture.name}.{key}": value for key, value in keys.items()},
         tensors=m.tensors,
-        vocab_size=m.tensors["token_embd.weight"].shape[0],
+        vocab_size=_vocab_size(architecture, h, m),
         notes=reader.notes + m.notes,
         keep_f32=m.keep_f32,
         cuts=m.cuts,

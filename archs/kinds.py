@@ -32,6 +32,8 @@ size = integer()
 size_or_zero = integer(0)
 length = integer(1, U32_MAX)
 head_size = integer(1, MAX_HEADS)
+layer_count = integer(1, MAX_LAYERS)
+expert_count = integer(1, MAX_EXPERTS)
 layer_index = integer(0, MAX_LAYERS)
 
 

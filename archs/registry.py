@@ -9,7 +9,7 @@ from typing import Any
 
 from ggufsmith.archs import families
 from ggufsmith.archs.config import shown, text_model_config
-from ggufsmith.archs.declaration import Architecture
+from ggufsmith.archs.declaration import MAIN_KINDS, Architecture, FileKind
 from ggufsmith.archs.traits import Tokenizer
 from ggufsmith.errors import SourceError, UnsupportedError
 
@@ -77,7 +77,14 @@ def plug_in_failures() -> tuple[str, ...]:
 
 def supported() -> list[tuple[str, str]]:
     """Each Hugging Face class with its name in llama.cpp."""
-    return sorted({(name, known.name) for known in architectures() for name in known.classes})
+    return sorted(
+        {
+            (name, known.name)
+            for known in architectures()
+            if known.file_kind in MAIN_KINDS
+            for name in known.classes
+        }
+    )
 
 
 def _class_key(name: str) -> str:
@@ -105,16 +112,34 @@ def _identity(config: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     return list(classes), model_types
 
 
-def find(config: Mapping[str, Any]) -> Architecture:
-    """By class name. The model type decides only if no class is named, since another class is other code."""
+def declarations_of(config: Mapping[str, Any]) -> Iterator[Architecture]:
+    """Those of every kind of file that this config's checkpoint can give.
+
+    By class name. The model type decides only if no class is named, since another class is other code.
+    """
     classes, model_types = _identity(config)
     keys = {_class_key(name) for name in classes}
     for known in architectures():
-        if keys.intersection(map(_class_key, known.classes)):
+        by_type = not classes and set(model_types).intersection(known.model_types)
+        if by_type or keys.intersection(map(_class_key, known.classes)):
+            yield known
+
+
+def find(config: Mapping[str, Any], file_kind: FileKind | None = None) -> Architecture:
+    """The declaration of this kind of file or, without one, of the model's main file."""
+    others = []
+    for known in declarations_of(config):
+        if known.file_kind in ((file_kind,) if file_kind else MAIN_KINDS):
             return known
-        if not classes and set(model_types).intersection(known.model_types):
-            return known
-    raise UnsupportedError(_why_not(classes, model_types), *plug_in_failures())
+        others.append(known.file_kind)
+    classes, model_types = _identity(config)
+    if not others:
+        raise UnsupportedError(_why_not(classes, model_types), *plug_in_failures())
+    raise UnsupportedError(
+        f"config.json: {(classes or model_types)[0][:200]} gives no {file_kind or 'text'} file. "
+        f"Ask for a kind that it gives: {', '.join(dict.fromkeys(others))}",
+        *plug_in_failures(),
+    )
 
 
 def _why_not(classes: list[str], model_types: list[str]) -> str:

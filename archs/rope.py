@@ -7,12 +7,12 @@ from typing import Any
 from ggufsmith.archs import kinds
 from ggufsmith.archs.config import ABSENT, Config, Hparams, put
 from ggufsmith.archs.facts import FileFacts
-from ggufsmith.archs.rope_scaling import Linear, Llama3, LongRope, Scaling, Section, Yarn
+from ggufsmith.archs.rope_scaling import LinearScaling, Llama3, LongRope, Scaling, Section, Yarn
 from ggufsmith.archs.settings import Setting
 
 # llama.cpp can scale any model's positions, but reads per-frequency factors only for some architectures.
-ANYWHERE: tuple[type[Scaling], ...] = (Linear, Yarn)
-WITH_FACTORS: tuple[type[Scaling], ...] = (Linear, Yarn, Llama3, LongRope)
+ANYWHERE: tuple[type[Scaling], ...] = (LinearScaling, Yarn)
+ALL_SCALINGS: tuple[type[Scaling], ...] = (LinearScaling, Yarn, Llama3, LongRope)
 # Dynamic scaling starts only beyond max_position_embeddings, which is the file's context length.
 _UNSCALED = ("default", "dynamic")
 

@@ -52,7 +52,7 @@ class Scaling:
 
 
 @dataclass(frozen=True)
-class Linear(Scaling):
+class LinearScaling(Scaling):
     kind = "linear"
     factor: float
 

@@ -105,14 +105,12 @@ class Require(Setting):
 
 @dataclass(frozen=True)
 class Rule(Setting):
-    """A condition on several fields. `fault` says what is wrong, if anything.
-
-    With `engine`, the config is legal and it is llama.cpp that cannot run it.
-    """
+    """A condition on several fields. `fault` says what is wrong, if anything."""
 
     name: str
-    fault: Callable[[Hparams], str | None]
+    fault: Callable[[Any], str | None]
     _: KW_ONLY
+    # The first release's way to make a `Limit`.
     engine: bool = False
 
     def check(self, config: Config, h: Hparams) -> None:
@@ -121,11 +119,19 @@ class Rule(Setting):
 
 
 @dataclass(frozen=True)
+class Limit(Rule):
+    """A rule of llama.cpp's: a config that breaks it is legal, but cannot be run there."""
+
+    _: KW_ONLY
+    engine: bool = True
+
+
+@dataclass(frozen=True)
 class Formula(Setting):
     """A value that follows from the fields, and has no key in the config."""
 
     name: str
-    compute: Callable[[Hparams], Any]
+    compute: Callable[[Any], Any]
 
     def read(self, config: Config, h: Hparams) -> None:
         setattr(h, self.name, ABSENT if config.problems else self.compute(h))

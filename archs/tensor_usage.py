@@ -12,25 +12,31 @@ MAX_PROBLEMS = 40
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _LAYER = re.compile(r".*?\.[0-9]{1,9}\.")
 # Where multimodal checkpoints keep the language model, longest first.
-_WRAPPED_BODIES = ("model.language_model.", "language_model.model.", "model.text_model.", "language_model.")
+TEXT_MODEL_WRAPPERS = (
+    "model.language_model.",
+    "language_model.model.",
+    "model.text_model.",
+    "language_model.",
+)
 
 
 def _short(name: str) -> str:
     return name if len(name) <= 200 else f"{name[:200]}..."
 
 
-class Ledger:
+class TensorUsage:
     """Declarations use published names; this finds them under the prefix that the checkpoint really has."""
 
-    def __init__(self, shapes: Shapes | None, body: str) -> None:
+    def __init__(self, shapes: Shapes | None, body: str, wrappers: tuple[str, ...]) -> None:
         self.shapes = shapes
         self.taken: dict[str, View] = {}
         self.dropped: dict[str, str] = {}
         self._faults: dict[tuple[str, str], list[str]] = {}
         self._body = self._stored_body = f"{body}."
         if shapes:
-            prefixes = (*_WRAPPED_BODIES, self._body)
-            roots = {name[:24] for name in shapes}
+            prefixes = (*wrappers, self._body)
+            longest = max(map(len, prefixes))
+            roots = {name[:longest] for name in shapes}
             self._stored_body = next((p for p in prefixes if any(root.startswith(p) for root in roots)), "")
 
     def stored_name(self, name: str) -> str:

@@ -6,7 +6,6 @@ from dataclasses import KW_ONLY, dataclass, field
 # llama.cpp's values of expert_gating_func.
 SOFTMAX, SIGMOID = 1, 2
 ROUTING_KEYS = ("expert_gating_func", "expert_weights_norm", "expert_weights_scale")
-GLM_ROLES = {"unk": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
 
 
 @dataclass(frozen=True)

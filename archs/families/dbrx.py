@@ -1,34 +1,44 @@
 """DBRX, whose config and tensor names are all its own."""
 
-from ggufsmith.archs import kinds
-from ggufsmith.archs.builder import Block, Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import embeddings_and_head, fused_attention, norms
-from ggufsmith.archs.parts.experts import put_experts, router
-from ggufsmith.archs.parts.fields import (
+from ggufsmith.archs import (
     CAUSAL,
     ENOUGH_EXPERTS,
     EVEN_HEADS,
     HEADS_FILL_HIDDEN,
-    expert_count,
-    layer_count,
-    tie,
+    Block,
+    Builder,
+    Field,
+    Formula,
+    Mixture,
+    Require,
+    Rope,
+    Router,
+    View,
+    architecture,
+    embeddings_and_head,
+    fused_attention,
+    kinds,
+    norms,
+    put_experts,
+    router,
+    stack,
+    tied_head,
     vocabulary_rows,
 )
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.settings import Field, Require
-from ggufsmith.archs.traits import Router
-from ggufsmith.archs.view import View, stack
+
+
+class Dbrx(Mixture):
+    clip: float | None
 
 
 @architecture(
     "dbrx",
     "DbrxForCausalLM",
-    Field("layers", ("n_layers", "num_hidden_layers"), layer_count, 24, gguf="block_count"),
+    Field("layers", ("n_layers", "num_hidden_layers"), kinds.layer_count, 24, gguf="block_count"),
     Field("context", ("max_seq_len", "max_position_embeddings"), kinds.length, 2048, gguf="context_length"),
     Field("hidden", ("d_model", "hidden_size"), kinds.size, 2048, gguf="embedding_length"),
     Field("expert_ffn", "ffn_config.ffn_hidden_size", kinds.size, 3584, gguf="feed_forward_length"),
+    Formula("ffn", lambda h: h.expert_ffn),
     Field("heads", ("n_heads", "num_attention_heads"), kinds.head_size, 16, gguf="attention.head_count"),
     Field("kv_heads", "attn_config.kv_n_heads", kinds.head_size, 1, gguf="attention.head_count_kv"),
     Field("head_dim", "head_dim", kinds.head_size, lambda h: h.hidden // h.heads),
@@ -39,10 +49,10 @@ from ggufsmith.archs.view import View, stack
         None,
         from_file=lambda f: f.key("attention.clamp_kqv") or None,
     ),
-    Field("experts", "ffn_config.moe_num_experts", expert_count, 4, gguf="expert_count"),
-    Field("experts_used", "ffn_config.moe_top_k", expert_count, 1, gguf="expert_used_count"),
+    Field("experts", "ffn_config.moe_num_experts", kinds.expert_count, 4, gguf="expert_count"),
+    Field("experts_used", "ffn_config.moe_top_k", kinds.expert_count, 1, gguf="expert_used_count"),
     Field("vocab", "vocab_size", kinds.size, 32000, from_file=vocabulary_rows),
-    tie(False),
+    tied_head(False),
     # transformers 5 ignores this base, and saves its own default beside it.
     Rope(base_keys=("attn_config.rope_theta",)),
     Require(
@@ -58,11 +68,11 @@ from ggufsmith.archs.view import View, stack
     hub_id="databricks/dbrx-instruct",
     router=Router(),
 )
-def dbrx(h: Hparams, m: Builder) -> None:
+def dbrx(h: Dbrx, m: Builder) -> None:
     m.keys["attention.clamp_kqv"] = h.clip or 0.0
     m.keys["attention.layer_norm_epsilon"] = 1e-5
     embeddings_and_head(
-        h, m, embedding="transformer.wte.weight", norm="transformer.norm_f.weight", engine_ties=False
+        h, m, embedding="transformer.wte.weight", norm="transformer.norm_f.weight", repeat_head=True
     )
     for b in m.blocks("transformer.blocks", h.layers):
         norms(h, b, attn_norm="norm_attn_norm.norm_1", attn_output_norm="norm_attn_norm.norm_2")
@@ -72,7 +82,7 @@ def dbrx(h: Hparams, m: Builder) -> None:
         put_experts(h, b, gate, up, down.transposed())
 
 
-def _stacked(h: Hparams, b: Block, name: str) -> View:
+def _stacked(h: Dbrx, b: Block, name: str) -> View:
     """[experts, width, hidden], as published or from the linear layers that MLX divides it into."""
     if not b.has(f"0.{name}.weight"):
         names = (f"mlp.{name}", f"mlp.{name}.weight")

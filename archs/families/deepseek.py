@@ -1,34 +1,57 @@
 """DeepSeek-V3, with Kimi-K2, and DeepSeek-V2."""
 
-from ggufsmith.archs import kinds
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import ABSENT, Hparams, shown
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import embeddings_and_head, norms
-from ggufsmith.archs.parts.fields import decoder
-from ggufsmith.archs.parts.mla import latent_attention, latent_fields, latent_keys
-from ggufsmith.archs.parts.mtp import APPENDED_MTP, blocks_with_mtp
-from ggufsmith.archs.parts.shared_experts import deepseek_feed_forward, deepseek_mixture, routing_keys
-from ggufsmith.archs.settings import Field, Require, Rule, Without
-from ggufsmith.archs.traits import ROUTING_KEYS, SOFTMAX, Router
+from ggufsmith.archs import (
+    APPENDED_MTP,
+    ROUTING_KEYS,
+    SOFTMAX,
+    AppendedMtp,
+    Builder,
+    DeepseekMixture,
+    Field,
+    Limit,
+    Mla,
+    Require,
+    Router,
+    Without,
+    architecture,
+    blocks_with_mtp,
+    decoder,
+    deepseek_feed_forward,
+    deepseek_mixture,
+    embeddings_and_head,
+    kinds,
+    mla_attention,
+    mla_fields,
+    mla_keys,
+    norms,
+    routing_keys,
+)
 
 
-def _taken_for_lite(h: Hparams) -> str | None:
+class DeepseekV3(Mla, DeepseekMixture, AppendedMtp):
+    interleaved: bool
+
+
+class DeepseekV2(Mla, DeepseekMixture):
+    method: str
+
+
+def _taken_for_lite(h: Mla) -> str | None:
     if h.q_rank and (h.layers in (26, 27) or (h.layers, h.vocab) == (48, 128256)):
         return f"q_lora_rank is set, but llama.cpp takes a model of {h.layers} layers for one without it"
     return None
 
 
-def _grouped_by_maximum(h: Hparams) -> str | None:
+def _grouped_by_maximum(h: DeepseekV2) -> str | None:
     if h.method == "greedy" or (h.method == "group_limited_greedy" and h.groups_used == h.groups):
         return None
     return (
-        f"topk_method is {shown(h.method)}, but llama.cpp ranks groups by their two best experts, not one. "
+        f"topk_method is {h.method[:40]!r}, but llama.cpp ranks groups by their two best experts, not one. "
         "Set it to 'greedy' to convert a model that routes without groups"
     )
 
 
-_DEPTH = Rule("not lite", _taken_for_lite, engine=True)
+_DEPTH = Limit("not lite", _taken_for_lite)
 _ROUTER = Router(normalize=False, keys=ROUTING_KEYS)
 
 
@@ -36,7 +59,7 @@ _ROUTER = Router(normalize=False, keys=ROUTING_KEYS)
     "deepseek2",
     ("DeepseekV3ForCausalLM", "KimiK25ForConditionalGeneration", "KimiVLForConditionalGeneration"),
     *decoder(vocab=129280, hidden=7168, ffn=18432, layers=61, heads=128, context=4096, eps=1e-6),
-    *latent_fields(q_rank=1536, nope=128, value=128),
+    *mla_fields(q_rank=1536, nope=128, value=128),
     *deepseek_mixture(experts=256, used=8, width=2048, shared=1, dense=3, scale=2.5, groups=(8, 4)),
     *APPENDED_MTP,
     Field("interleaved", "rope_interleave", kinds.flag, True),
@@ -47,13 +70,13 @@ _ROUTER = Router(normalize=False, keys=ROUTING_KEYS)
     router=_ROUTER,
     key_defaults={"expert_gating_func": SOFTMAX},
 )
-def deepseek_v3(h: Hparams, m: Builder) -> None:
-    latent_keys(h, m)
+def deepseek_v3(h: DeepseekV3, m: Builder) -> None:
+    mla_keys(h, m)
     routing_keys(h, m)
     embeddings_and_head(h, m)
-    for b in blocks_with_mtp(h, m, engine_loads=False):
+    for b in blocks_with_mtp(h, m, loaded=False):
         norms(h, b)
-        latent_attention(h, b, interleaved=h.interleaved)
+        mla_attention(h, b, interleaved=h.interleaved)
         deepseek_feed_forward(h, b)
 
 
@@ -61,8 +84,8 @@ def deepseek_v3(h: Hparams, m: Builder) -> None:
     "deepseek2",
     "DeepseekV2ForCausalLM",
     *decoder(vocab=102400, hidden=4096, ffn=11008, layers=32, heads=32, context=2048, eps=1e-6),
-    *latent_fields(q_rank=1536, nope=128, value=128),
-    *deepseek_mixture(experts=64, used=ABSENT, width=1407, shared=2, dense=0, scale=1.0),
+    *mla_fields(q_rank=1536, nope=128, value=128),
+    *deepseek_mixture(experts=64, width=1407, shared=2, dense=0, scale=1.0),
     Require("scoring_func", "softmax", why="DeepSeek-V2 routes by softmax in transformers"),
     Without("topk_method"),
     Without("normalised"),
@@ -70,7 +93,7 @@ def deepseek_v3(h: Hparams, m: Builder) -> None:
     Require(
         "norm_topk_prob", False, None, why="transformers and DeepSeek's own code disagree on what that does"
     ),
-    Rule("no groups", _grouped_by_maximum, engine=True),
+    Limit("no groups", _grouped_by_maximum),
     _DEPTH,
     model_type="deepseek_v2",
     fuses_gate_up=True,
@@ -78,11 +101,11 @@ def deepseek_v3(h: Hparams, m: Builder) -> None:
     router=_ROUTER,
     key_defaults={"expert_gating_func": SOFTMAX},
 )
-def deepseek_v2(h: Hparams, m: Builder) -> None:
-    latent_keys(h, m)
+def deepseek_v2(h: DeepseekV2, m: Builder) -> None:
+    mla_keys(h, m)
     routing_keys(h, m, SOFTMAX)
     embeddings_and_head(h, m)
     for b in m.blocks("model.layers", h.layers):
         norms(h, b)
-        latent_attention(h, b)
+        mla_attention(h, b)
         deepseek_feed_forward(h, b, selection_bias=False)

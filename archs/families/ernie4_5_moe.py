@@ -1,19 +1,35 @@
 """ERNIE-4.5-MoE."""
 
-from ggufsmith.archs import kinds
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
-from ggufsmith.archs.parts.experts import routed_experts, router
-from ggufsmith.archs.parts.fields import decoder, expert_count, mixture
-from ggufsmith.archs.parts.mtp import UNUSED_MTP
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.settings import Field, Require, Rule
-from ggufsmith.archs.traits import Router
+from ggufsmith.archs import (
+    UNUSED_MTP,
+    Builder,
+    Field,
+    Limit,
+    Mixture,
+    Require,
+    Rope,
+    Router,
+    architecture,
+    attention,
+    decoder,
+    embeddings_and_head,
+    feed_forward,
+    kinds,
+    mixture,
+    norms,
+    routed_experts,
+    router,
+)
 
 
-def _engine_fault(h: Hparams) -> str | None:
+class Ernie(Mixture):
+    shared: int
+    dense: int
+    last_sparse: int
+    least_sum: float
+
+
+def _routing_fault(h: Ernie) -> str | None:
     if -1 < h.last_sparse < h.layers - 1:
         return f"moe_layer_end_index is {h.last_sparse}, but llama.cpp has dense layers only at the start"
     if h.least_sum > 1e-4:
@@ -38,7 +54,7 @@ def _engine_fault(h: Hparams) -> str | None:
         tied=True,
     ),
     *mixture("moe_num_experts", experts=64, used=6, width=1536),
-    Field("experts_used", ("moe_k", "num_experts_per_tok"), expert_count, 6, gguf="expert_used_count"),
+    Field("experts_used", ("moe_k", "num_experts_per_tok"), kinds.expert_count, 6, gguf="expert_used_count"),
     Field("shared", "moe_num_shared_experts", kinds.size_or_zero, 2, gguf="expert_shared_count"),
     Field("dense", "moe_layer_start_index", kinds.layer_index, 1, gguf="leading_dense_block_count"),
     Field("last_sparse", "moe_layer_end_index", kinds.integer(-1), -1),
@@ -47,13 +63,13 @@ def _engine_fault(h: Hparams) -> str | None:
     Require("moe_layer_interval", 1, why="llama.cpp loads dense layers only at the start"),
     Require("moe_gate_act", "softmax", why="llama.cpp and transformers route ERNIE by softmax"),
     Require("use_bias", False, None, why="llama.cpp ignores some of these biases"),
-    Rule("plain routing", _engine_fault, engine=True),
+    Limit("plain routing", _routing_fault),
     model_type="ernie4_5_moe",
     hub_id="baidu/ERNIE-4.5-21B-A3B-PT",
     router=Router(),
     live_names={".mlp.moe_statics.": ".mlp.gate.moe_statics."},
 )
-def ernie4_5_moe(h: Hparams, m: Builder) -> None:
+def ernie4_5_moe(h: Ernie, m: Builder) -> None:
     m.keys["interleave_moe_layer_step"] = 1
     if h.shared:
         m.keys["expert_shared_feed_forward_length"] = h.shared * h.expert_ffn

@@ -3,17 +3,31 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from ggufsmith.archs import kinds
-from ggufsmith.archs.builder import Block, Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.arithmetic import plus_one, times
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
-from ggufsmith.archs.parts.fields import NO_ATTENTION_BIAS, TANH_GELU, decoder
-from ggufsmith.archs.parts.windows import sliding_layers
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.rope_scaling import Linear
-from ggufsmith.archs.settings import Field, Formula, Require, Rule, Setting, Without
+from ggufsmith.archs import (
+    NO_ATTENTION_BIAS,
+    TANH_GELU,
+    Block,
+    Builder,
+    Decoder,
+    Field,
+    Formula,
+    Limit,
+    LinearScaling,
+    Require,
+    Rope,
+    Setting,
+    Without,
+    architecture,
+    attention,
+    decoder,
+    embeddings_and_head,
+    feed_forward,
+    kinds,
+    norms,
+    plus_one,
+    sliding_layers,
+    times,
+)
 
 _SIZES: dict[str, Any] = {
     "hidden": 2304,
@@ -28,11 +42,24 @@ _SIZES: dict[str, Any] = {
 _FINAL_CAP = "final_logit_softcapping"
 
 
+class Gemma(Decoder):
+    query_divisor: float
+    query_gain: float
+    final_cap: float | None
+
+
+class Gemma2(Gemma):
+    attention_cap: float | None
+
+
 def _settings(largest_depth: int) -> tuple[Setting, ...]:
     """llama.cpp has no key for the queries' scale. It takes a model of `largest_depth` layers for the 27B."""
 
     def assumed(layers: int, hidden: int, heads: int, head_dim: int) -> int:
         return max(1, hidden // heads) if layers == largest_depth else head_dim
+
+    def gain(h: Gemma) -> Any:
+        return (assumed(h.layers, h.hidden, h.heads, h.head_dim) / h.query_divisor) ** 0.5
 
     file_keys = ("block_count", "embedding_length", "attention.head_count", "attention.key_length")
     return (
@@ -43,17 +70,14 @@ def _settings(largest_depth: int) -> tuple[Setting, ...]:
             256.0,
             from_file=lambda f: assumed(*map(f.key, file_keys)),
         ),
-        Formula(
-            "query_gain",
-            lambda h: (assumed(h.layers, h.hidden, h.heads, h.head_dim) / h.query_divisor) ** 0.5,
-        ),
+        Formula("query_gain", gain),
         Without("hidden_act"),
         Require("hidden_activation", *TANH_GELU, None, why="llama.cpp always uses GELU's tanh form in Gemma"),
         NO_ATTENTION_BIAS,
     )
 
 
-def _blocks(h: Hparams, m: Builder, qk_norm: Literal["head"] | None = None) -> Iterator[Block]:
+def _blocks(h: Gemma, m: Builder, qk_norm: Literal["head"] | None = None) -> Iterator[Block]:
     embeddings_and_head(h, m, adjust_norm=plus_one)
     for b in m.blocks("model.layers", h.layers):
         norms(h, b, plus_one, attn_norm="input_layernorm", post_attention_norm="post_attention_layernorm")
@@ -65,7 +89,7 @@ def _blocks(h: Hparams, m: Builder, qk_norm: Literal["head"] | None = None) -> I
         yield b
 
 
-def _uncapped(h: Hparams) -> str | None:
+def _uncapped(h: Gemma2) -> str | None:
     if h.attention_cap is None or h.final_cap is None:
         return "attn_ or final_logit_softcapping is null, but llama.cpp always caps both in Gemma 2"
     return None
@@ -82,7 +106,7 @@ def _uncapped(h: Hparams) -> str | None:
         "attention_cap", "attn_logit_softcapping", kinds.real, 50.0, gguf="attn_logit_softcapping", null=None
     ),
     Field("final_cap", _FINAL_CAP, kinds.real, 30.0, gguf=_FINAL_CAP, null=None),
-    Rule("capped", _uncapped, engine=True),
+    Limit("capped", _uncapped),
     Require(
         "tie_word_embeddings",
         True,
@@ -92,7 +116,7 @@ def _uncapped(h: Hparams) -> str | None:
     hub_id="google/gemma-2-2b-it",
     key_defaults={"attention.sliding_window_pattern": 2},
 )
-def gemma2(h: Hparams, m: Builder) -> None:
+def gemma2(h: Gemma2, m: Builder) -> None:
     for b in _blocks(h, m):
         b["attn_q"] = times(b["attn_q"], h.query_gain)
 
@@ -103,7 +127,7 @@ def gemma2(h: Hparams, m: Builder) -> None:
     *decoder(**_SIZES, vocab=262208, context=131072),
     *_settings(62),
     *sliding_layers(window=4096, period=6, spellings=("sliding_window_pattern",), windowless=True),
-    Rope(base=1e6, scalings=(Linear,)),
+    Rope(base=1e6, scalings=(LinearScaling,)),
     Field(
         "local_base",
         ("rope_parameters.sliding_attention.rope_theta", "rope_local_base_freq"),
@@ -121,6 +145,6 @@ def gemma2(h: Hparams, m: Builder) -> None:
     hub_id="google/gemma-3-4b-it",
     key_defaults={"attention.sliding_window_pattern": 6, "rope.freq_base_swa": 10000.0},
 )
-def gemma3(h: Hparams, m: Builder) -> None:
+def gemma3(h: Gemma, m: Builder) -> None:
     for b in _blocks(h, m, "head"):
         b["attn_q_norm"] = times(b["attn_q_norm"], h.query_gain)

@@ -2,13 +2,23 @@
 
 from dataclasses import replace
 
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, fused_feed_forward, norms
-from ggufsmith.archs.parts.fields import ATTENTION_BIAS, decoder
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.traits import GLM_ROLES, Tokenizer
+from ggufsmith.archs import (
+    ATTENTION_BIAS,
+    Builder,
+    Decoder,
+    Rope,
+    Tokenizer,
+    architecture,
+    attention,
+    decoder,
+    embeddings_and_head,
+    fused_feed_forward,
+    norms,
+)
+
+
+class Glm4(Decoder):
+    bias: bool
 
 
 @architecture(
@@ -29,9 +39,11 @@ from ggufsmith.archs.traits import GLM_ROLES, Tokenizer
     replace(ATTENTION_BIAS, default=True),
     model_type="glm4",
     hub_id="zai-org/GLM-4-9B-0414",
-    tokenizer=Tokenizer(roles={"bos": "<|endoftext|>", **GLM_ROLES}),
+    tokenizer=Tokenizer(
+        roles={"bos": "<|endoftext|>", "unk": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
+    ),
 )
-def glm4(h: Hparams, m: Builder) -> None:
+def glm4(h: Glm4, m: Builder) -> None:
     embeddings_and_head(h, m)
     for b in m.blocks("model.layers", h.layers):
         norms(h, b)

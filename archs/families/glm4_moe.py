@@ -1,16 +1,34 @@
 """GLM-4.5, 4.6 and 4.7."""
 
-from ggufsmith.archs import kinds
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, norms
-from ggufsmith.archs.parts.fields import ATTENTION_BIAS, decoder
-from ggufsmith.archs.parts.mtp import APPENDED_MTP, blocks_with_mtp
-from ggufsmith.archs.parts.shared_experts import deepseek_feed_forward, deepseek_mixture, routing_keys
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.settings import Field, has_tensor
-from ggufsmith.archs.traits import GLM_ROLES, ROUTING_KEYS, SIGMOID, Router, Tokenizer
+from ggufsmith.archs import (
+    APPENDED_MTP,
+    ATTENTION_BIAS,
+    ROUTING_KEYS,
+    SIGMOID,
+    AppendedMtp,
+    Builder,
+    DeepseekMixture,
+    Field,
+    Rope,
+    Router,
+    Tokenizer,
+    architecture,
+    attention,
+    blocks_with_mtp,
+    decoder,
+    deepseek_feed_forward,
+    deepseek_mixture,
+    embeddings_and_head,
+    has_tensor,
+    kinds,
+    norms,
+    routing_keys,
+)
+
+
+class Glm4Moe(DeepseekMixture, AppendedMtp):
+    bias: bool
+    qk_norm: bool
 
 
 @architecture(
@@ -26,9 +44,11 @@ from ggufsmith.archs.traits import GLM_ROLES, ROUTING_KEYS, SIGMOID, Router, Tok
     hub_id="zai-org/GLM-4.5-Air",
     router=Router(SIGMOID, normalize=False, keys=ROUTING_KEYS),
     key_defaults={"expert_gating_func": SIGMOID},
-    tokenizer=Tokenizer(roles={"bos": "[gMASK]", **GLM_ROLES}),
+    tokenizer=Tokenizer(
+        roles={"bos": "[gMASK]", "unk": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
+    ),
 )
-def glm4_moe(h: Hparams, m: Builder) -> None:
+def glm4_moe(h: Glm4Moe, m: Builder) -> None:
     routing_keys(h, m)
     embeddings_and_head(h, m)
     for b in blocks_with_mtp(h, m):

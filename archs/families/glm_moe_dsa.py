@@ -2,23 +2,48 @@
 
 import numpy as np
 
-from ggufsmith.archs import kinds
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import embeddings_and_head, norms
-from ggufsmith.archs.parts.fields import decoder
-from ggufsmith.archs.parts.mla import latent_attention, latent_fields, latent_keys
-from ggufsmith.archs.parts.mtp import APPENDED_MTP, blocks_with_mtp
-from ggufsmith.archs.parts.shared_experts import deepseek_feed_forward, deepseek_mixture, routing_keys
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.settings import Field, Require, Rule
-from ggufsmith.archs.traits import GLM_ROLES, ROUTING_KEYS, SIGMOID, Router, Tokenizer
+from ggufsmith.archs import (
+    APPENDED_MTP,
+    ROUTING_KEYS,
+    SIGMOID,
+    AppendedMtp,
+    Builder,
+    DeepseekMixture,
+    Field,
+    Limit,
+    Mla,
+    Require,
+    Rope,
+    Router,
+    Tokenizer,
+    architecture,
+    blocks_with_mtp,
+    decoder,
+    deepseek_feed_forward,
+    deepseek_mixture,
+    embeddings_and_head,
+    kinds,
+    mla_attention,
+    mla_fields,
+    mla_keys,
+    norms,
+    routing_keys,
+)
 
 _ALL_INDEXED = "llama.cpp build 9222 needs an indexer in every layer"
 
 
-def _layer_fault(h: Hparams) -> str | None:
+class GlmDsa(Mla, DeepseekMixture, AppendedMtp):
+    q_rank: int
+    index_heads: int
+    index_dim: int
+    index_top: int
+    indexer_types: tuple[str, ...] | None
+    indexer_pattern: tuple[str, ...] | None
+    mlp_types: tuple[str, ...] | None
+
+
+def _layer_fault(h: GlmDsa) -> str | None:
     if set(h.indexer_types or h.indexer_pattern or ()) - {"full", "F"}:
         return f"indexer_types has layers that share an indexer, but {_ALL_INDEXED}"
     if h.mlp_types and list(h.mlp_types) != ["dense" if n < h.dense else "sparse" for n in range(h.layers)]:
@@ -30,7 +55,7 @@ def _layer_fault(h: Hparams) -> str | None:
     "glm-dsa",
     "GlmMoeDsaForCausalLM",
     *decoder(vocab=154880, hidden=6144, ffn=12288, layers=78, heads=64, context=202752, eps=1e-5),
-    *latent_fields(q_rank=2048, nope=192, value=256),
+    *mla_fields(q_rank=2048, nope=192, value=256),
     # llama.cpp does not read the log multiplier that YaRN needs with latent attention.
     Rope(scalings=()),
     *deepseek_mixture(experts=256, used=8, width=2048, shared=1, dense=3, scale=2.5),
@@ -49,15 +74,17 @@ def _layer_fault(h: Hparams) -> str | None:
     Field("mlp_types", "mlp_layer_types", kinds.list_of(kinds.text), None),
     Require("index_topk_freq", 1, 0, None, why=_ALL_INDEXED),
     Require("rope_interleave", True, why="transformers and llama.cpp both rotate adjacent pairs in GLM-5"),
-    Rule("plain layers", _layer_fault, engine=True),
+    Limit("plain layers", _layer_fault),
     model_type="glm_moe_dsa",
     hub_id="zai-org/GLM-5.1",
     router=Router(SIGMOID, normalize=False, keys=ROUTING_KEYS),
     key_defaults={"expert_gating_func": SIGMOID},
-    tokenizer=Tokenizer(roles={"bos": "[gMASK]", **GLM_ROLES}),
+    tokenizer=Tokenizer(
+        roles={"bos": "[gMASK]", "unk": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
+    ),
 )
-def glm_moe_dsa(h: Hparams, m: Builder) -> None:
-    latent_keys(h, m)
+def glm_moe_dsa(h: GlmDsa, m: Builder) -> None:
+    mla_keys(h, m)
     routing_keys(h, m)
     m.keys["attention.indexer.types"] = np.ones(h.layers, bool)
     if h.index_top < h.context:
@@ -68,7 +95,7 @@ def glm_moe_dsa(h: Hparams, m: Builder) -> None:
     embeddings_and_head(h, m)
     for b in blocks_with_mtp(h, m):
         norms(h, b)
-        latent_attention(h, b)
+        mla_attention(h, b)
         indexer = b.within("self_attn.indexer")
         b["indexer.attn_q_b"] = indexer.take("wq_b.weight", h.index_heads * h.index_dim, h.q_rank)
         b["indexer.attn_k"] = indexer.take("wk.weight", h.index_dim, h.hidden)

@@ -1,26 +1,29 @@
 """GPT-2, whose matrices are stored with their inputs first."""
 
-from ggufsmith.archs import cuts, kinds
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import embeddings_and_head, norms
-from ggufsmith.archs.parts.fields import (
+from ggufsmith.archs import (
     CAUSAL,
     HEADS_FILL_HIDDEN,
     TANH_GELU,
-    layer_count,
-    tie,
+    Builder,
+    Decoder,
+    Field,
+    Formula,
+    Require,
+    Tokenizer,
+    architecture,
+    cuts,
+    embeddings_and_head,
+    kinds,
+    norms,
+    tied_head,
     vocabulary_rows,
 )
-from ggufsmith.archs.settings import Field, Formula, Require
-from ggufsmith.archs.traits import Tokenizer
 
 
 @architecture(
     "gpt2",
     ("GPT2LMHeadModel", "GPT2Model"),
-    Field("layers", ("n_layer", "num_hidden_layers"), layer_count, 12, gguf="block_count"),
+    Field("layers", ("n_layer", "num_hidden_layers"), kinds.layer_count, 12, gguf="block_count"),
     Field("context", ("n_positions", "max_position_embeddings"), kinds.size, 1024, gguf="context_length"),
     Field("hidden", ("n_embd", "hidden_size"), kinds.size, 768, gguf="embedding_length"),
     Field("ffn", "n_inner", kinds.size, lambda h: 4 * h.hidden, gguf="feed_forward_length"),
@@ -29,7 +32,7 @@ from ggufsmith.archs.traits import Tokenizer
     Field("vocab", "vocab_size", kinds.size, 50257, from_file=vocabulary_rows),
     Formula("kv_heads", lambda h: h.heads),
     Formula("head_dim", lambda h: h.hidden // h.heads),
-    tie(True),
+    tied_head(True),
     Require("activation_function", *TANH_GELU, why="llama.cpp always uses GELU's tanh form in GPT-2"),
     Require("scale_attn_weights", True, why="llama.cpp always scales attention by the head size"),
     Require("scale_attn_by_inverse_layer_idx", False, None, why="llama.cpp scales every layer alike"),
@@ -42,7 +45,7 @@ from ggufsmith.archs.traits import Tokenizer
     tokenizer=Tokenizer(implied_pre="gpt-2"),
     inputs_first="layers",
 )
-def gpt2(h: Hparams, m: Builder) -> None:
+def gpt2(h: Decoder, m: Builder) -> None:
     embeddings_and_head(h, m, embedding="transformer.wte.weight", norm="transformer.ln_f.weight")
     m["output_norm.bias"] = m.take("transformer.ln_f.bias", h.hidden)
     m.put("position_embd", m.take("transformer.wpe.weight", h.context, h.hidden), f32=True)

@@ -1,17 +1,25 @@
 """gpt-oss: attention sinks, and experts with biases whose gate and up rows alternate."""
 
-from ggufsmith.archs import cuts
-from ggufsmith.archs.builder import Block, Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, norms
-from ggufsmith.archs.parts.experts import put_experts, router
-from ggufsmith.archs.parts.fields import decoder, mixture
-from ggufsmith.archs.parts.windows import sliding_layers
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.settings import Require, Without
-from ggufsmith.archs.traits import Router
-from ggufsmith.archs.view import View
+from ggufsmith.archs import (
+    Block,
+    Builder,
+    Mixture,
+    Require,
+    Rope,
+    Router,
+    View,
+    Without,
+    architecture,
+    attention,
+    cuts,
+    decoder,
+    embeddings_and_head,
+    mixture,
+    norms,
+    put_experts,
+    router,
+    sliding_layers,
+)
 
 _YARN = {
     "rope_type": "yarn",
@@ -50,9 +58,9 @@ _YARN = {
     key_defaults={"attention.sliding_window_pattern": 2},
     inputs_first="experts",
 )
-def gpt_oss(h: Hparams, m: Builder) -> None:
+def gpt_oss(h: Mixture, m: Builder) -> None:
     m.keys["expert_feed_forward_length"] = h.expert_ffn
-    embeddings_and_head(h, m, engine_ties=False)
+    embeddings_and_head(h, m, repeat_head=True)
     for b in m.blocks("model.layers", h.layers):
         norms(h, b, attn_norm="input_layernorm", post_attention_norm="post_attention_layernorm")
         attention(h, b, bias=True, output_bias=True)
@@ -71,7 +79,7 @@ def gpt_oss(h: Hparams, m: Builder) -> None:
         b.put("ffn_down_exps.bias", experts.take("down_proj_bias", h.experts, h.hidden), f32=True)
 
 
-def _matrices(h: Hparams, b: Block, name: str, rows: int, columns: int) -> View:
+def _matrices(h: Mixture, b: Block, name: str, rows: int, columns: int) -> View:
     """MXFP4 blocks run along the inputs, as ggml's do. Float weights are stored the other way round."""
     if b.has(f"{name}.mxfp4"):
         return b.take(f"{name}.mxfp4", h.experts, rows, columns)

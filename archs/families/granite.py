@@ -2,21 +2,35 @@
 
 from collections.abc import Iterator
 
-from ggufsmith.archs import kinds
-from ggufsmith.archs.builder import Block, Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
-from ggufsmith.archs.parts.experts import fused_experts, routed_experts, router
-from ggufsmith.archs.parts.fields import ATTENTION_BIAS, MLP_BIAS, decoder, mixture
-from ggufsmith.archs.rope import WITH_FACTORS, Rope
-from ggufsmith.archs.settings import Field
-from ggufsmith.archs.traits import Router, Tokenizer
+from ggufsmith.archs import (
+    ALL_SCALINGS,
+    ATTENTION_BIAS,
+    MLP_BIAS,
+    Block,
+    Builder,
+    Decoder,
+    Field,
+    Mixture,
+    Rope,
+    Router,
+    Tokenizer,
+    architecture,
+    attention,
+    decoder,
+    embeddings_and_head,
+    feed_forward,
+    fused_experts,
+    kinds,
+    mixture,
+    norms,
+    routed_experts,
+    router,
+)
 
 _TOKENIZER = Tokenizer(implied_pre="gpt-2", space_prefix_key=True)
 _SETTINGS = (
     *decoder(vocab=32000, hidden=4096, ffn=11008, layers=32, heads=32, context=2048, eps=1e-6),
-    Rope(scalings=WITH_FACTORS, width_key=True),
+    Rope(scalings=ALL_SCALINGS, width_key=True),
     ATTENTION_BIAS,
     Field("attention_scale", "attention_multiplier", kinds.real, 1.0, gguf="attention.scale"),
     Field("embedding_scale", "embedding_multiplier", kinds.real, 1.0, gguf="embedding_scale"),
@@ -25,7 +39,16 @@ _SETTINGS = (
 )
 
 
-def _blocks_with_attention(h: Hparams, m: Builder) -> Iterator[Block]:
+class Granite(Decoder):
+    bias: bool
+    mlp_bias: bool
+
+
+class GraniteMoe(Mixture):
+    bias: bool
+
+
+def _blocks_with_attention(h: Granite | GraniteMoe, m: Builder) -> Iterator[Block]:
     m.keys["vocab_size"] = h.vocab
     embeddings_and_head(h, m)
     for b in m.blocks("model.layers", h.layers):
@@ -43,7 +66,7 @@ def _blocks_with_attention(h: Hparams, m: Builder) -> Iterator[Block]:
     hub_id="ibm-granite/granite-3.3-2b-instruct",
     tokenizer=_TOKENIZER,
 )
-def granite(h: Hparams, m: Builder) -> None:
+def granite(h: Granite, m: Builder) -> None:
     for b in _blocks_with_attention(h, m):
         feed_forward(h, b, bias=h.mlp_bias)
 
@@ -63,7 +86,7 @@ def granite(h: Hparams, m: Builder) -> None:
         ".mlp.router.layer.": ".mlp.router.",
     },
 )
-def granite_moe(h: Hparams, m: Builder) -> None:
+def granite_moe(h: GraniteMoe, m: Builder) -> None:
     for b in _blocks_with_attention(h, m):
         moe = b.within("block_sparse_moe")
         router(h, moe, "router.layer.weight", "router.weight")

@@ -2,16 +2,28 @@
 
 from typing import Any
 
-from ggufsmith.archs import kinds
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Config, Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
-from ggufsmith.archs.parts.experts import routed_experts, router
-from ggufsmith.archs.parts.fields import NO_ATTENTION_BIAS, decoder, expert_count, mixture
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.settings import Field, Require
-from ggufsmith.archs.traits import Router, Tokenizer
+from ggufsmith.archs import (
+    NO_ATTENTION_BIAS,
+    Builder,
+    Config,
+    Field,
+    Hparams,
+    Mixture,
+    Require,
+    Rope,
+    Router,
+    Tokenizer,
+    architecture,
+    attention,
+    decoder,
+    embeddings_and_head,
+    feed_forward,
+    kinds,
+    mixture,
+    norms,
+    routed_experts,
+    router,
+)
 
 
 class _StretchedRope(Rope):
@@ -40,7 +52,7 @@ class _StretchedRope(Rope):
     Field(
         "experts_used",
         ("moe_topk", "num_experts_per_tok"),
-        kinds.same_in_all_layers(expert_count),
+        kinds.same_in_all_layers(kinds.expert_count),
         1,
         gguf="expert_used_count",
     ),
@@ -53,7 +65,7 @@ class _StretchedRope(Rope):
     tokenizer=Tokenizer(pre="hunyuan", roles={"bos": "<|bos|>"}),
     live_names={".mlp.gate.wg.": ".mlp.gate."},
 )
-def hunyuan_moe(h: Hparams, m: Builder) -> None:
+def hunyuan_moe(h: Mixture, m: Builder) -> None:
     m.keys.update(
         expert_feed_forward_length=h.ffn, expert_shared_feed_forward_length=h.ffn, expert_shared_count=1
     )

@@ -1,12 +1,25 @@
 """Llama, and the many models that are published as one."""
 
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
-from ggufsmith.archs.parts.fields import ATTENTION_BIAS, MLP_BIAS, decoder
-from ggufsmith.archs.rope import WITH_FACTORS, Rope
-from ggufsmith.archs.traits import Tokenizer
+from ggufsmith.archs import (
+    ALL_SCALINGS,
+    ATTENTION_BIAS,
+    MLP_BIAS,
+    Builder,
+    Decoder,
+    Rope,
+    Tokenizer,
+    architecture,
+    attention,
+    decoder,
+    embeddings_and_head,
+    feed_forward,
+    norms,
+)
+
+
+class Llama(Decoder):
+    bias: bool
+    mlp_bias: bool
 
 
 @architecture(
@@ -15,14 +28,14 @@ from ggufsmith.archs.traits import Tokenizer
     *decoder(
         vocab=32000, hidden=4096, ffn=11008, layers=32, heads=32, context=2048, eps=1e-6, head_keys=True
     ),
-    Rope(scalings=WITH_FACTORS, width_key=True),
+    Rope(scalings=ALL_SCALINGS, width_key=True),
     ATTENTION_BIAS,
     MLP_BIAS,
     model_type="llama",
     hub_id="HuggingFaceTB/SmolLM2-135M-Instruct",
     tokenizer=Tokenizer(space_prefix_key=True),
 )
-def llama(h: Hparams, m: Builder) -> None:
+def llama(h: Llama, m: Builder) -> None:
     m.keys["vocab_size"] = h.vocab
     embeddings_and_head(h, m)
     for b in m.blocks("model.layers", h.layers):

@@ -1,14 +1,24 @@
 """MiniMax-M2."""
 
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, norms
-from ggufsmith.archs.parts.experts import NUMBERED, routed_experts, router, sparse_block
-from ggufsmith.archs.parts.fields import decoder, mixture
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.settings import Require
-from ggufsmith.archs.traits import SIGMOID, Router, Tokenizer
+from ggufsmith.archs import (
+    NUMBERED_EXPERTS,
+    SIGMOID,
+    Builder,
+    Mixture,
+    Require,
+    Rope,
+    Router,
+    Tokenizer,
+    architecture,
+    attention,
+    decoder,
+    embeddings_and_head,
+    mixture,
+    norms,
+    routed_experts,
+    router,
+    sparse_block,
+)
 
 
 @architecture(
@@ -33,13 +43,13 @@ from ggufsmith.archs.traits import SIGMOID, Router, Tokenizer
     router=Router(SIGMOID, keys=("expert_gating_func",)),
     tokenizer=Tokenizer(pre="minimax-m2"),
 )
-def minimax_m2(h: Hparams, m: Builder) -> None:
+def minimax_m2(h: Mixture, m: Builder) -> None:
     m.keys.update(expert_gating_func=SIGMOID, expert_feed_forward_length=h.expert_ffn)
-    embeddings_and_head(h, m, engine_ties=False)
+    embeddings_and_head(h, m, repeat_head=True)
     for b in m.blocks("model.layers", h.layers):
         norms(h, b)
         attention(h, b, qk_norm="all heads")
         moe = sparse_block(b)
         router(h, moe)
         b["exp_probs_b.bias"] = moe.take("e_score_correction_bias", h.experts)
-        routed_experts(h, moe, NUMBERED)
+        routed_experts(h, moe, NUMBERED_EXPERTS)

@@ -2,15 +2,27 @@
 
 from typing import Any
 
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
-from ggufsmith.archs.parts.experts import NUMBERED, routed_experts, router, sparse_block
-from ggufsmith.archs.parts.fields import decoder, mixture
-from ggufsmith.archs.parts.windows import NoWindow
-from ggufsmith.archs.rope import WITH_FACTORS, Rope
-from ggufsmith.archs.traits import Router, Tokenizer
+from ggufsmith.archs import (
+    ALL_SCALINGS,
+    NUMBERED_EXPERTS,
+    Builder,
+    Decoder,
+    Mixture,
+    NoWindow,
+    Rope,
+    Router,
+    Tokenizer,
+    architecture,
+    attention,
+    decoder,
+    embeddings_and_head,
+    feed_forward,
+    mixture,
+    norms,
+    routed_experts,
+    router,
+    sparse_block,
+)
 
 _SIZES: dict[str, Any] = {
     "vocab": 32000,
@@ -27,13 +39,13 @@ _SIZES: dict[str, Any] = {
     "llama",
     "MistralForCausalLM",
     *decoder(**_SIZES, eps=1e-6, head_keys=True),
-    Rope(scalings=WITH_FACTORS, width_key=True),
+    Rope(scalings=ALL_SCALINGS, width_key=True),
     NoWindow(default=4096),
     model_type="mistral",
     hub_id="mistralai/Mistral-7B-Instruct-v0.3",
     tokenizer=Tokenizer(space_prefix_key=True),
 )
-def mistral(h: Hparams, m: Builder) -> None:
+def mistral(h: Decoder, m: Builder) -> None:
     m.keys["vocab_size"] = h.vocab
     embeddings_and_head(h, m)
     for b in m.blocks("model.layers", h.layers):
@@ -47,18 +59,18 @@ def mistral(h: Hparams, m: Builder) -> None:
     "MixtralForCausalLM",
     *decoder(**_SIZES, eps=1e-5),
     *mixture("num_local_experts", experts=8, used=2),
-    Rope(base=1e6, scalings=WITH_FACTORS, width_key=True),
+    Rope(base=1e6, scalings=ALL_SCALINGS, width_key=True),
     NoWindow(),
     model_type="mixtral",
     hub_id="mistralai/Mixtral-8x7B-Instruct-v0.1",
     router=Router(),
     tokenizer=Tokenizer(space_prefix_key=True),
 )
-def mixtral(h: Hparams, m: Builder) -> None:
+def mixtral(h: Mixture, m: Builder) -> None:
     m.keys["vocab_size"] = h.vocab
     embeddings_and_head(h, m)
     for b in m.blocks("model.layers", h.layers):
         norms(h, b)
         attention(h, b, pairs=True)
         router(h, sparse_block(b))
-        routed_experts(h, sparse_block(b), NUMBERED)
+        routed_experts(h, sparse_block(b), NUMBERED_EXPERTS)

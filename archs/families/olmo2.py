@@ -1,11 +1,18 @@
 """OLMo 2, which normalises after attention and feed-forward instead of before."""
 
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
-from ggufsmith.archs.parts.fields import HEADS_FILL_HIDDEN, NO_ATTENTION_BIAS, decoder
-from ggufsmith.archs.rope import Rope
+from ggufsmith.archs import (
+    HEADS_FILL_HIDDEN,
+    NO_ATTENTION_BIAS,
+    Builder,
+    Decoder,
+    Rope,
+    architecture,
+    attention,
+    decoder,
+    embeddings_and_head,
+    feed_forward,
+    norms,
+)
 
 
 @architecture(
@@ -19,8 +26,8 @@ from ggufsmith.archs.rope import Rope
     hub_id="allenai/OLMo-2-1124-7B",
     key_defaults={"attention.sliding_window_pattern": 4},
 )
-def olmo2(h: Hparams, m: Builder) -> None:
-    embeddings_and_head(h, m, engine_ties=False)
+def olmo2(h: Decoder, m: Builder) -> None:
+    embeddings_and_head(h, m, repeat_head=True)
     for b in m.blocks("model.layers", h.layers):
         norms(
             h, b, post_attention_norm="post_attention_layernorm", post_ffw_norm="post_feedforward_layernorm"

@@ -1,23 +1,28 @@
 """OLMoE."""
 
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, norms
-from ggufsmith.archs.parts.experts import routed_experts, router
-from ggufsmith.archs.parts.fields import (
+from ggufsmith.archs import (
     HEADS_FILL_HIDDEN,
     NEVER_NORMALISED,
     NO_ATTENTION_BIAS,
+    Builder,
+    Limit,
+    Mixture,
+    Require,
+    Rope,
+    Router,
+    Tokenizer,
+    architecture,
+    attention,
     decoder,
+    embeddings_and_head,
     mixture,
+    norms,
+    routed_experts,
+    router,
 )
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.settings import Require, Rule
-from ggufsmith.archs.traits import Router, Tokenizer
 
 
-def _grouped_heads(h: Hparams) -> str | None:
+def _grouped_heads(h: Mixture) -> str | None:
     if h.kv_heads != h.heads:
         return f"num_key_value_heads is {h.kv_heads}, but llama.cpp loads OLMoE only with one for every head"
     return None
@@ -30,7 +35,7 @@ def _grouped_heads(h: Hparams) -> str | None:
     *mixture("num_experts", experts=64, used=8),
     Rope(),
     Require("clip_qkv", None, why="llama.cpp does not clamp queries, keys and values in OLMoE"),
-    Rule("ungrouped heads", _grouped_heads, engine=True),
+    Limit("ungrouped heads", _grouped_heads),
     NEVER_NORMALISED,
     NO_ATTENTION_BIAS,
     HEADS_FILL_HIDDEN,
@@ -39,8 +44,8 @@ def _grouped_heads(h: Hparams) -> str | None:
     router=Router(normalize=False),
     tokenizer=Tokenizer(pre="olmo"),
 )
-def olmoe(h: Hparams, m: Builder) -> None:
-    embeddings_and_head(h, m, engine_ties=False)
+def olmoe(h: Mixture, m: Builder) -> None:
+    embeddings_and_head(h, m, repeat_head=True)
     for b in m.blocks("model.layers", h.layers):
         norms(h, b)
         attention(h, b, qk_norm="all heads")

@@ -1,17 +1,29 @@
 """Phi-3, Phi-3.5-mini and Phi-4."""
 
-from ggufsmith.archs import kinds
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Config, Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import embeddings_and_head, fused_attention, fused_feed_forward, norms
-from ggufsmith.archs.parts.fields import HEADS_FILL_HIDDEN, decoder
-from ggufsmith.archs.parts.windows import NoWindow
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.rope_scaling import LongRope
-from ggufsmith.archs.settings import Field
+from ggufsmith.archs import (
+    HEADS_FILL_HIDDEN,
+    Builder,
+    Config,
+    Decoder,
+    Field,
+    Hparams,
+    LongRope,
+    NoWindow,
+    Rope,
+    architecture,
+    decoder,
+    embeddings_and_head,
+    fused_attention,
+    fused_feed_forward,
+    kinds,
+    norms,
+)
 
 _ORIGINAL = "original_max_position_embeddings"
+
+
+class Phi3(Decoder):
+    window: int | None
 
 
 class _PhiRope(Rope):
@@ -34,7 +46,7 @@ class _PhiRope(Rope):
     model_type="phi3",
     hub_id="microsoft/Phi-3-mini-4k-instruct",
 )
-def phi3(h: Hparams, m: Builder) -> None:
+def phi3(h: Phi3, m: Builder) -> None:
     # llama.cpp finds Phi's rope factors without being told the scaling's type.
     m.keys.pop("rope.scaling.type", None)
     m.keys["attention.sliding_window"] = h.window or 0

@@ -1,13 +1,19 @@
 """Qwen2 and Qwen2.5."""
 
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
-from ggufsmith.archs.parts.fields import HEADS_FILL_HIDDEN, decoder
-from ggufsmith.archs.parts.windows import NoWindow
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.traits import Tokenizer
+from ggufsmith.archs import (
+    HEADS_FILL_HIDDEN,
+    Builder,
+    Decoder,
+    NoWindow,
+    Rope,
+    Tokenizer,
+    architecture,
+    attention,
+    decoder,
+    embeddings_and_head,
+    feed_forward,
+    norms,
+)
 
 
 @architecture(
@@ -21,7 +27,7 @@ from ggufsmith.archs.traits import Tokenizer
     hub_id="Qwen/Qwen2.5-7B-Instruct",
     tokenizer=Tokenizer(implied_pre="qwen2"),
 )
-def qwen2(h: Hparams, m: Builder) -> None:
+def qwen2(h: Decoder, m: Builder) -> None:
     embeddings_and_head(h, m)
     for b in m.blocks("model.layers", h.layers):
         norms(h, b)

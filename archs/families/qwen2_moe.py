@@ -1,22 +1,31 @@
 """Qwen2-MoE and Qwen1.5-MoE."""
 
-from ggufsmith.archs import kinds
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, norms
-from ggufsmith.archs.parts.fields import (
+from ggufsmith.archs import (
     ALL_LAYERS_SPARSE,
     HEADS_FILL_HIDDEN,
     NEVER_NORMALISED,
+    Builder,
+    Field,
+    NoWindow,
+    QwenMixture,
+    Rope,
+    Router,
+    Tokenizer,
+    architecture,
+    attention,
     decoder,
+    embeddings_and_head,
+    has_tensor,
+    kinds,
     mixture,
+    norms,
+    qwen_feed_forward,
+    shared_width,
 )
-from ggufsmith.archs.parts.shared_experts import qwen_feed_forward, shared_width
-from ggufsmith.archs.parts.windows import NoWindow
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.settings import Field, has_tensor
-from ggufsmith.archs.traits import Router, Tokenizer
+
+
+class Qwen2Moe(QwenMixture):
+    bias: bool
 
 
 @architecture(
@@ -36,8 +45,8 @@ from ggufsmith.archs.traits import Router, Tokenizer
     router=Router(normalize=False),
     tokenizer=Tokenizer(implied_pre="qwen2"),
 )
-def qwen2_moe(h: Hparams, m: Builder) -> None:
-    embeddings_and_head(h, m, engine_ties=False)
+def qwen2_moe(h: Qwen2Moe, m: Builder) -> None:
+    embeddings_and_head(h, m, repeat_head=True)
     for b in m.blocks("model.layers", h.layers):
         norms(h, b)
         attention(h, b, bias=h.bias)

@@ -1,13 +1,19 @@
 """Qwen3, dense."""
 
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
-from ggufsmith.archs.parts.fields import NO_ATTENTION_BIAS, decoder
-from ggufsmith.archs.parts.windows import NoWindow
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.traits import Tokenizer
+from ggufsmith.archs import (
+    NO_ATTENTION_BIAS,
+    Builder,
+    Decoder,
+    NoWindow,
+    Rope,
+    Tokenizer,
+    architecture,
+    attention,
+    decoder,
+    embeddings_and_head,
+    feed_forward,
+    norms,
+)
 
 
 @architecture(
@@ -31,7 +37,7 @@ from ggufsmith.archs.traits import Tokenizer
     hub_id="Qwen/Qwen3-8B",
     tokenizer=Tokenizer(implied_pre="qwen2"),
 )
-def qwen3(h: Hparams, m: Builder) -> None:
+def qwen3(h: Decoder, m: Builder) -> None:
     embeddings_and_head(h, m)
     for b in m.blocks("model.layers", h.layers):
         norms(h, b)

@@ -5,28 +5,46 @@ from typing import Any
 
 import numpy as np
 
-from ggufsmith.archs import kinds
-from ggufsmith.archs.builder import Block, Builder
-from ggufsmith.archs.config import Config, Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.facts import FileFacts
-from ggufsmith.archs.parts.arithmetic import plus_one
-from ggufsmith.archs.parts.delta_net import (
+from ggufsmith.archs import (
     HYBRID_FIELDS,
+    UNWANTED_MTP,
+    Block,
+    Builder,
+    Config,
+    DeltaNet,
+    FileFacts,
+    Hparams,
+    Mtp,
+    QwenMixture,
+    Rope,
+    Router,
+    Tokenizer,
+    View,
+    add_mtp_blocks,
+    architecture,
+    count_mtp_layers,
+    decoder,
+    delta_recurrence,
+    embeddings_and_head,
+    feed_forward,
     hybrid_attention,
     hybrid_keys,
-    recurrence,
-    values_last,
+    kinds,
+    mixture,
+    mtp_count,
+    plus_one,
+    qwen_feed_forward,
+    reorder_values,
+    shared_width,
 )
-from ggufsmith.archs.parts.dense import embeddings_and_head, feed_forward
-from ggufsmith.archs.parts.fields import decoder, mixture
-from ggufsmith.archs.parts.mtp import UNWANTED_MTP, add_to_block_count, count_layers, mtp_count
-from ggufsmith.archs.parts.shared_experts import qwen_feed_forward, shared_width
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.traits import Router, Tokenizer
-from ggufsmith.archs.view import View
 
 _SECTIONS = "rope.dimension_sections"
+
+
+class Qwen35(DeltaNet, Mtp): ...
+
+
+class Qwen35Moe(Qwen35, QwenMixture): ...
 
 
 class _MultimodalRope(Rope):
@@ -75,7 +93,7 @@ _SETTINGS = (
     hub_id="Qwen/Qwen3.5-9B",
     tokenizer=Tokenizer(implied_pre="qwen35"),
 )
-def qwen3_5(h: Hparams, m: Builder) -> None:
+def qwen3_5(h: Qwen35, m: Builder) -> None:
     for b in _blocks_with_attention(h, m):
         feed_forward(h, b)
 
@@ -93,16 +111,16 @@ def qwen3_5(h: Hparams, m: Builder) -> None:
     router=Router(),
     tokenizer=Tokenizer(implied_pre="qwen35"),
 )
-def qwen3_5_moe(h: Hparams, m: Builder) -> None:
+def qwen3_5_moe(h: Qwen35Moe, m: Builder) -> None:
     for b in _blocks_with_attention(h, m):
         qwen_feed_forward(h, b)
 
 
-def _blocks_with_attention(h: Hparams, m: Builder) -> Iterator[Block]:
-    count = count_layers(h, m, lambda layer: m.ledger.has_layer(f"mtp.layers.{layer}."))
+def _blocks_with_attention(h: Qwen35, m: Builder) -> Iterator[Block]:
+    count = count_mtp_layers(h, m, lambda layer: m.usage.has_layer(f"mtp.layers.{layer}."))
     # The tensors that join an MTP layer to the model are stored once, and llama.cpp wants them in each.
     kept = count == 1 and m.mtp
-    add_to_block_count(h, m, int(kept))
+    add_mtp_blocks(h, m, int(kept))
     hybrid_keys(h, m)
     embeddings_and_head(h, m, adjust_norm=plus_one)
     for b in (*m.blocks("model.layers", h.layers), *m.blocks("mtp.layers", int(kept), shift=h.layers)):
@@ -125,7 +143,7 @@ def _blocks_with_attention(h: Hparams, m: Builder) -> Iterator[Block]:
         )
 
 
-def _linear_attention(h: Hparams, b: Block) -> None:
+def _linear_attention(h: DeltaNet, b: Block) -> None:
     def tiled(view: View, axis: int) -> View:
         """transformers groups value heads by key head, and llama.cpp cycles through the key heads."""
         if h.value_heads == h.key_heads:
@@ -136,8 +154,8 @@ def _linear_attention(h: Hparams, b: Block) -> None:
         return heads.permute(*axes).reshape(*view.shape)
 
     qkv = b.take("in_proj_qkv.weight", (2 * h.key_heads + h.value_heads) * h.state, h.hidden)
-    b["attn_qkv"] = values_last(h, qkv, tiled)
+    b["attn_qkv"] = reorder_values(h, qkv, tiled)
     b["attn_gate"] = tiled(b.take("in_proj_z.weight", h.value_heads * h.state, h.hidden), 0)
     b["ssm_beta"] = tiled(b.take("in_proj_b.weight", h.value_heads, h.hidden), 0)
     b["ssm_alpha"] = tiled(b.take("in_proj_a.weight", h.value_heads, h.hidden), 0)
-    recurrence(h, b, tiled)
+    delta_recurrence(h, b, tiled)

@@ -1,20 +1,24 @@
 """Qwen3-MoE."""
 
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, norms
-from ggufsmith.archs.parts.experts import routed_experts, router
-from ggufsmith.archs.parts.fields import (
+from ggufsmith.archs import (
     ALL_LAYERS_SPARSE,
     NO_ATTENTION_BIAS,
+    Builder,
+    Mixture,
+    NoWindow,
+    Rope,
+    Router,
+    Tokenizer,
     always_normalised,
+    architecture,
+    attention,
     decoder,
+    embeddings_and_head,
     mixture,
+    norms,
+    routed_experts,
+    router,
 )
-from ggufsmith.archs.parts.windows import NoWindow
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.traits import Router, Tokenizer
 
 
 @architecture(
@@ -32,7 +36,7 @@ from ggufsmith.archs.traits import Router, Tokenizer
     router=Router(),
     tokenizer=Tokenizer(implied_pre="qwen2"),
 )
-def qwen3_moe(h: Hparams, m: Builder) -> None:
+def qwen3_moe(h: Mixture, m: Builder) -> None:
     embeddings_and_head(h, m)
     for b in m.blocks("model.layers", h.layers):
         norms(h, b)

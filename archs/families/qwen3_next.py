@@ -1,17 +1,32 @@
 """Qwen3-Next."""
 
-from ggufsmith.archs.builder import Block, Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.arithmetic import plus_one
-from ggufsmith.archs.parts.delta_net import HYBRID_FIELDS, hybrid_attention, hybrid_keys, recurrence
-from ggufsmith.archs.parts.dense import embeddings_and_head
-from ggufsmith.archs.parts.fields import ALL_LAYERS_SPARSE, always_normalised, decoder, mixture
-from ggufsmith.archs.parts.mtp import UNUSED_MTP
-from ggufsmith.archs.parts.shared_experts import qwen_feed_forward, shared_width
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.traits import Router, Tokenizer
-from ggufsmith.archs.view import concat
+from ggufsmith.archs import (
+    ALL_LAYERS_SPARSE,
+    HYBRID_FIELDS,
+    UNUSED_MTP,
+    Block,
+    Builder,
+    DeltaNet,
+    QwenMixture,
+    Rope,
+    Router,
+    Tokenizer,
+    always_normalised,
+    architecture,
+    concat,
+    decoder,
+    delta_recurrence,
+    embeddings_and_head,
+    hybrid_attention,
+    hybrid_keys,
+    mixture,
+    plus_one,
+    qwen_feed_forward,
+    shared_width,
+)
+
+
+class Qwen3Next(DeltaNet, QwenMixture): ...
 
 
 @architecture(
@@ -40,7 +55,7 @@ from ggufsmith.archs.view import concat
     router=Router(),
     tokenizer=Tokenizer(implied_pre="qwen2"),
 )
-def qwen3_next(h: Hparams, m: Builder) -> None:
+def qwen3_next(h: Qwen3Next, m: Builder) -> None:
     hybrid_keys(h, m)
     embeddings_and_head(h, m, adjust_norm=plus_one)
     for b in m.blocks("model.layers", h.layers):
@@ -49,7 +64,7 @@ def qwen3_next(h: Hparams, m: Builder) -> None:
     m.drop(r"(model\.)?mtp\.", UNUSED_MTP, note=True)
 
 
-def _linear_attention(h: Hparams, b: Block) -> None:
+def _linear_attention(h: DeltaNet, b: Block) -> None:
     """The input projection holds query, key, values and gates for one key head after another."""
     values = h.value_heads // h.key_heads * h.state
     by_head = b.take("in_proj_qkvz.weight", 2 * h.key_heads * (h.state + values), h.hidden)
@@ -58,4 +73,4 @@ def _linear_attention(h: Hparams, b: Block) -> None:
     b["attn_qkv"] = concat(qkv, 0)
     b["attn_gate"] = gates
     b["ssm_ba"] = b.take("in_proj_ba.weight", 2 * h.value_heads, h.hidden)
-    recurrence(h, b)
+    delta_recurrence(h, b)

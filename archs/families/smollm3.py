@@ -2,23 +2,36 @@
 
 import numpy as np
 
-from ggufsmith.archs import kinds
-from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Hparams
-from ggufsmith.archs.declaration import architecture
-from ggufsmith.archs.parts.dense import attention, embeddings_and_head, feed_forward, norms
-from ggufsmith.archs.parts.fields import NO_ATTENTION_BIAS, NO_MLP_BIAS, decoder
-from ggufsmith.archs.parts.windows import NoWindow
-from ggufsmith.archs.rope import Rope
-from ggufsmith.archs.settings import Field, Rule
-from ggufsmith.archs.traits import Tokenizer
+from ggufsmith.archs import (
+    NO_ATTENTION_BIAS,
+    NO_MLP_BIAS,
+    Builder,
+    Decoder,
+    Field,
+    Limit,
+    NoWindow,
+    Rope,
+    Tokenizer,
+    architecture,
+    attention,
+    decoder,
+    embeddings_and_head,
+    feed_forward,
+    kinds,
+    norms,
+)
+
+
+class SmolLm3(Decoder):
+    rotating: tuple[bool, ...] | None
+    interval: int
 
 
 def _rotating(period: int, layers: int) -> list[bool]:
     return [(layer + 1) % period != 0 for layer in range(layers)]
 
 
-def _other_pattern(h: Hparams) -> str | None:
+def _other_pattern(h: SmolLm3) -> str | None:
     if list(h.rotating or _rotating(h.interval, h.layers))[: h.layers] != _rotating(4, h.layers):
         return "no_rope_layers has a pattern of its own, but llama.cpp always leaves out every fourth layer"
     return None
@@ -41,7 +54,7 @@ def _other_pattern(h: Hparams) -> str | None:
     Rope(base=2e6, width_key=True),
     Field("rotating", "no_rope_layers", kinds.list_of(kinds.flag), None),
     Field("interval", "no_rope_layer_interval", kinds.size, 4),
-    Rule("every fourth", _other_pattern, engine=True),
+    Limit("every fourth", _other_pattern),
     NoWindow(switched=True, by_layer_types=True),
     NO_ATTENTION_BIAS,
     NO_MLP_BIAS,
@@ -49,7 +62,7 @@ def _other_pattern(h: Hparams) -> str | None:
     hub_id="HuggingFaceTB/SmolLM3-3B",
     tokenizer=Tokenizer(space_prefix_key=True),
 )
-def smollm3(h: Hparams, m: Builder) -> None:
+def smollm3(h: SmolLm3, m: Builder) -> None:
     m.keys["vocab_size"] = h.vocab
     m.keys["attention.rope_pattern"] = np.array(_rotating(4, h.layers))
     embeddings_and_head(h, m)

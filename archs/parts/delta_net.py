@@ -1,27 +1,38 @@
 """The layers of Qwen3-Next and Qwen3.5: gated delta networks, with gated attention in every fourth."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
 from ggufsmith.archs import kinds
 from ggufsmith.archs.builder import Block, Builder
-from ggufsmith.archs.config import Hparams
 from ggufsmith.archs.parts.arithmetic import negative_exp, plus_one
 from ggufsmith.archs.parts.dense import attention, norms
-from ggufsmith.archs.parts.fields import NO_ATTENTION_BIAS
+from ggufsmith.archs.parts.fields import NO_ATTENTION_BIAS, Decoder
 from ggufsmith.archs.parts.windows import Period
-from ggufsmith.archs.settings import Field, Require, Rule
+from ggufsmith.archs.settings import Field, Limit, Require, Rule
 from ggufsmith.archs.view import View, concat
 
 
-def _head_fault(h: Hparams) -> str | None:
+class DeltaNet(Decoder, Protocol):
+    """What HYBRID_FIELDS add."""
+
+    kernel: int
+    state: int
+    value_state: int
+    key_heads: int
+    value_heads: int
+    period: int
+
+
+def _head_fault(h: DeltaNet) -> str | None:
     if h.value_heads % h.key_heads:
         return f"{h.value_heads} linear value heads cannot be shared out among {h.key_heads} key heads"
     return None
 
 
-def _size_fault(h: Hparams) -> str | None:
+def _size_fault(h: DeltaNet) -> str | None:
     if h.state != h.value_state:
         return "linear_key_head_dim and linear_value_head_dim differ, but llama.cpp has one size for both"
     return None
@@ -46,21 +57,21 @@ HYBRID_FIELDS = (
     ),
     Require("output_gate_type", "swish", "silu", None, why="llama.cpp always gates linear attention by SiLU"),
     Rule("even linear heads", _head_fault),
-    Rule("one state size", _size_fault, engine=True),
+    Limit("one state size", _size_fault),
 )
 
 
-def is_linear(h: Hparams, layer: int) -> bool:
+def is_linear(h: DeltaNet, layer: int) -> bool:
     return bool(layer < h.layers and (layer + 1) % h.period)
 
 
-def hybrid_keys(h: Hparams, m: Builder) -> None:
+def hybrid_keys(h: DeltaNet, m: Builder) -> None:
     """Call it once `block_count` is final."""
     m.keys["ssm.inner_size"] = h.value_heads * h.state
     m.keys["attention.recurrent_layers"] = np.array([is_linear(h, n) for n in range(m.keys["block_count"])])
 
 
-def hybrid_attention(h: Hparams, b: Block, linear: Callable[[Hparams, Block], None]) -> None:
+def hybrid_attention(h: DeltaNet, b: Block, linear: Callable[[DeltaNet, Block], None]) -> None:
     """A block's norms and its attention of either kind. Tensor parallelism leaves linear attention whole."""
     norms(h, b, plus_one, attn_norm="input_layernorm", post_attention_norm="post_attention_layernorm")
     if is_linear(h, b.index):
@@ -73,18 +84,18 @@ def _as_stored(view: View, axis: int) -> View:
     return view
 
 
-def values_last(h: Hparams, view: View, order: Callable[[View, int], View]) -> View:
+def reorder_values(h: DeltaNet, view: View, order: Callable[[View, int], View]) -> View:
     """Reorders the values' rows in a matrix that has the queries' and keys' before them."""
     queries_and_keys, values = view.split(0, 2 * h.key_heads * h.state, h.value_heads * h.state)
     ordered = order(values, 0)
     return view if ordered is values else concat([queries_and_keys, ordered], 0)
 
 
-def recurrence(h: Hparams, b: Block, order: Callable[[View, int], View] = _as_stored) -> None:
+def delta_recurrence(h: DeltaNet, b: Block, order: Callable[[View, int], View] = _as_stored) -> None:
     """All of a delta network but its input projections. `order` rearranges value heads along an axis."""
     channels = (2 * h.key_heads + h.value_heads) * h.state
     kernels = b.take("conv1d.weight", channels, 1, h.kernel).reshape(channels, h.kernel)
-    b.put("ssm_conv1d", values_last(h, kernels, order), f32=True)
+    b.put("ssm_conv1d", reorder_values(h, kernels, order), f32=True)
     b["ssm_dt.bias"] = order(b.take("dt_bias", h.value_heads), 0)
     b.put("ssm_a", negative_exp(order(b.take("A_log", h.value_heads), 0)), suffix="")
     b["ssm_norm"] = b.take("norm.weight", h.state)

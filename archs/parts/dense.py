@@ -5,7 +5,7 @@ from typing import Literal
 
 from ggufsmith.archs import cuts
 from ggufsmith.archs.builder import Block, Builder
-from ggufsmith.archs.config import Hparams
+from ggufsmith.archs.parts.fields import Decoder
 from ggufsmith.archs.view import View, computed
 
 Adjust = Callable[[View], View]
@@ -16,15 +16,20 @@ def unchanged(view: View) -> View:
 
 
 def embeddings_and_head(
-    h: Hparams,
+    h: Decoder,
     m: Builder,
     *,
     embedding: str = "model.embed_tokens.weight",
     norm: str = "model.norm.weight",
     adjust_norm: Adjust = unchanged,
+    repeat_head: bool = False,
     engine_ties: bool = True,
 ) -> None:
-    """The tensors outside the layers. Without `engine_ties`, a tied head is written out a second time."""
+    """The tensors outside the layers.
+
+    With `repeat_head`, a tied head is written out a second time, for a llama.cpp graph that cannot tie it.
+    `engine_ties=False` is the first release's way to say so.
+    """
     head = next(filter(m.has, ("lm_head.weight", "language_model.lm_head.weight")), None)
     if head and h.tied and not m.has(embedding):
         # Saving keeps one name of a shared tensor, and it may be either.
@@ -36,13 +41,13 @@ def embeddings_and_head(
     m["output_norm"] = adjust_norm(m.take(norm, h.hidden))
     if head or not h.tied:
         m["output"] = m.take(head or "lm_head.weight", h.vocab, h.hidden)
-    elif not engine_ties:
+    elif repeat_head or not engine_ties:
         m["output"] = table
     if head and h.tied:
-        m.stored_tie = (head, m.ledger.stored_name(embedding))
+        m.stored_tie = (head, m.usage.stored_name(embedding))
 
 
-def norms(h: Hparams, b: Block, adjust: Adjust = unchanged, /, **sources: str) -> None:
+def norms(h: Decoder, b: Block, adjust: Adjust = unchanged, /, **sources: str) -> None:
     """A block's norms as `gguf_name="module"`. By default, those before attention and feed-forward."""
     sources = sources or {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
     for name, module in sources.items():
@@ -83,7 +88,7 @@ def projection_back(
 
 
 def attention(
-    h: Hparams,
+    h: Decoder,
     b: Block,
     *,
     pairs: bool = False,
@@ -95,7 +100,7 @@ def attention(
 ) -> None:
     """`self_attn` with separate projections.
 
-    `pairs` is for engine graphs that rotate adjacent pairs. With `gated`, a gate follows each query head.
+    `pairs` is for llama.cpp graphs that rotate adjacent pairs. With `gated`, a gate follows each query head.
     """
     b = b.within("self_attn")
     queries, keys = cuts.heads(h.heads, h.head_dim), cuts.kv_heads(h.kv_heads, h.head_dim)
@@ -114,7 +119,7 @@ def attention(
     projection_back(b, "attn_output", "o_proj", h.hidden, queries, bias=output_bias)
 
 
-def fused_attention(h: Hparams, b: Block, qkv: str, output: str) -> None:
+def fused_attention(h: Decoder, b: Block, qkv: str, output: str) -> None:
     """Attention whose queries, keys and values come from one matrix, in that order."""
     queries, keys = cuts.heads(h.heads, h.head_dim), cuts.kv_heads(h.kv_heads, h.head_dim)
     projection(b, "attn_qkv", qkv, (queries, keys, keys), h.hidden)
@@ -122,7 +127,7 @@ def fused_attention(h: Hparams, b: Block, qkv: str, output: str) -> None:
 
 
 def feed_forward(
-    h: Hparams, b: Block, module: str = "mlp", *, width: int | None = None, bias: bool = False, tag: str = ""
+    h: Decoder, b: Block, module: str = "mlp", *, width: int | None = None, bias: bool = False, tag: str = ""
 ) -> None:
     """A gated feed-forward layer. `tag` ends its GGUF names: `_shexp` makes it a shared expert."""
     inner = cuts.channels(width or h.ffn)
@@ -131,7 +136,7 @@ def feed_forward(
     projection_back(b, f"ffn_down{tag}", f"{module}.down_proj", h.hidden, inner, bias=bias)
 
 
-def fused_feed_forward(h: Hparams, b: Block) -> None:
+def fused_feed_forward(h: Decoder, b: Block) -> None:
     """A gated feed-forward layer that llama.cpp, too, keeps with gate and up in one matrix."""
     inner = cuts.channels(h.ffn)
     projection(b, "ffn_up", "mlp.gate_up_proj", (inner, inner), h.hidden)

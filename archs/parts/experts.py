@@ -2,14 +2,14 @@
 
 from ggufsmith.archs import cuts
 from ggufsmith.archs.builder import Block
-from ggufsmith.archs.config import Hparams
+from ggufsmith.archs.parts.fields import Mixture
 from ggufsmith.archs.view import View, concat, stack
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-NUMBERED = ("w1", "w3", "w2")
+NUMBERED_EXPERTS = ("w1", "w3", "w2")
 
 
-def router(h: Hparams, b: Block, *names: str) -> None:
+def router(h: Mixture, b: Block, *names: str) -> None:
     b.put("ffn_gate_inp", b.take(names or "gate.weight", h.experts, h.hidden), f32=True)
 
 
@@ -18,7 +18,7 @@ def sparse_block(b: Block) -> Block:
     return b.within("mlp" if b.has("mlp.gate.weight") else "block_sparse_moe")
 
 
-def put_experts(h: Hparams, b: Block, gate: View, up: View, down: View, gate_up: View | None = None) -> None:
+def put_experts(h: Mixture, b: Block, gate: View, up: View, down: View, gate_up: View | None = None) -> None:
     """Adds stacked experts: gate and up are [experts, width, hidden], and down [experts, hidden, width]."""
     inner = cuts.channels(h.expert_ffn)
     if b.model.fuse_gate_up:
@@ -30,15 +30,15 @@ def put_experts(h: Hparams, b: Block, gate: View, up: View, down: View, gate_up:
     b.put("ffn_down_exps", down, cuts.by_columns(inner))
 
 
-def fused_experts(h: Hparams, b: Block, gate_up_name: str, down_name: str) -> None:
+def fused_experts(h: Mixture, b: Block, gate_up_name: str, down_name: str) -> None:
     """Experts that are stacked already, with each one's gate rows before its up rows."""
     gate_up = b.take(gate_up_name, h.experts, 2 * h.expert_ffn, h.hidden)
     gate, up = gate_up.split(1, h.expert_ffn, h.expert_ffn)
     put_experts(h, b, gate, up, b.take(down_name, h.experts, h.hidden, h.expert_ffn), gate_up)
 
 
-def routed_experts(h: Hparams, b: Block, names: tuple[str, str, str] = PROJECTIONS) -> None:
-    """The experts under a block's MoE module: fused by transformers 5, stacked by MLX, or a tensor each.
+def routed_experts(h: Mixture, b: Block, names: tuple[str, str, str] = PROJECTIONS) -> None:
+    """The experts under a block's MoE module: fused by transformers 5, stacked by MLX, or per expert.
 
     `names` are those of an expert's gate, up and down, where each has its own tensors.
     """

@@ -1,15 +1,35 @@
 """The settings that most decoders share. A family passes its own defaults, which are transformers'."""
 
-from typing import Any
+from typing import Any, Protocol
 
 from ggufsmith.archs import kinds
-from ggufsmith.archs.config import ABSENT, Hparams
+from ggufsmith.archs.config import ABSENT
 from ggufsmith.archs.facts import FileFacts
-from ggufsmith.archs.settings import Field, Require, Rule, Setting, has_tensor
+from ggufsmith.archs.settings import Field, Limit, Require, Rule, Setting, has_tensor
 
 HEAD_KEYS = ("attention.key_length", "attention.value_length")
-layer_count = kinds.integer(1, kinds.MAX_LAYERS)
-expert_count = kinds.integer(1, kinds.MAX_EXPERTS)
+
+
+class Decoder(Protocol):
+    """The type of the `h` that `decoder` gives. A family with more fields lists them in a subclass."""
+
+    layers: int
+    context: int
+    hidden: int
+    ffn: int  # None in a family that has no dense layers
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    tied: bool
+
+
+class Mixture(Decoder, Protocol):
+    """What `mixture` adds."""
+
+    experts: int
+    experts_used: int
+    expert_ffn: int
 
 
 def vocabulary_rows(file: FileFacts) -> int:
@@ -20,7 +40,7 @@ def main_layers(file: FileFacts) -> Any:
     return file.key("block_count") - file.key("nextn_predict_layers", 0)
 
 
-def tie(default: bool) -> Field:
+def tied_head(default: bool) -> Field:
     return Field(
         "tied",
         "tie_word_embeddings",
@@ -30,17 +50,17 @@ def tie(default: bool) -> Field:
     )
 
 
-def _uneven_heads(h: Hparams) -> str | None:
+def _uneven_heads(h: Decoder) -> str | None:
     if h.heads % h.kv_heads:
         return f"{h.heads} attention heads cannot be shared out among {h.kv_heads} key-value heads"
     return None
 
 
-def _too_many_used(h: Hparams) -> str | None:
+def _too_many_used(h: Mixture) -> str | None:
     return f"{h.experts_used} experts are used, of only {h.experts}" if h.experts_used > h.experts else None
 
 
-def _head_width(h: Hparams) -> str | None:
+def _head_width(h: Decoder) -> str | None:
     if h.heads * h.head_dim == h.hidden:
         return None
     return (
@@ -51,7 +71,7 @@ def _head_width(h: Hparams) -> str | None:
 
 EVEN_HEADS = Rule("even heads", _uneven_heads)
 ENOUGH_EXPERTS = Rule("enough experts", _too_many_used)
-HEADS_FILL_HIDDEN = Rule("heads fill hidden", _head_width, engine=True)
+HEADS_FILL_HIDDEN = Limit("heads fill hidden", _head_width)
 CAUSAL = (
     Require("is_causal", True, None, why="llama.cpp runs this architecture with causal attention"),
     Require("use_bidirectional_attention", False, None, why="llama.cpp runs it with causal attention"),
@@ -84,14 +104,21 @@ def decoder(
     The head size is written if the config gives it, if it has a default, or with `head_keys`.
     """
 
-    def all_heads(h: Hparams) -> Any:
+    def all_heads(h: Decoder) -> Any:
         return h.heads
 
-    def even_share(h: Hparams) -> Any:
+    def even_share(h: Decoder) -> Any:
         return h.hidden // h.heads
 
     return (
-        Field("layers", "num_hidden_layers", layer_count, layers, gguf="block_count", from_file=main_layers),
+        Field(
+            "layers",
+            "num_hidden_layers",
+            kinds.layer_count,
+            layers,
+            gguf="block_count",
+            from_file=main_layers,
+        ),
         Field("context", "max_position_embeddings", kinds.length, context, gguf="context_length"),
         Field("hidden", "hidden_size", kinds.size, hidden, gguf="embedding_length"),
         Field("ffn", "intermediate_size", kinds.size, ffn, gguf="feed_forward_length"),
@@ -116,7 +143,7 @@ def decoder(
         ),
         Field("eps", "rms_norm_eps", kinds.real, eps, gguf="attention.layer_norm_rms_epsilon"),
         Field("vocab", "vocab_size", kinds.size, vocab, from_file=vocabulary_rows),
-        tie(tied),
+        tied_head(tied),
         EVEN_HEADS,
         SILU,
         *CAUSAL,
@@ -133,8 +160,8 @@ def mixture(
     counts = (count_key, "num_local_experts", "num_experts", "n_routed_experts")
     used_keys = ("num_experts_per_tok", "num_experts_per_token")
     return (
-        Field("experts", counts, expert_count, experts, gguf="expert_count"),
-        Field("experts_used", used_keys, expert_count, used, gguf="expert_used_count"),
+        Field("experts", counts, kinds.expert_count, experts, gguf="expert_count"),
+        Field("experts_used", used_keys, kinds.expert_count, used, gguf="expert_used_count"),
         Field("expert_ffn", "moe_intermediate_size", kinds.size, width, gguf="expert_feed_forward_length")
         if width
         else Field("expert_ffn", "intermediate_size", kinds.size, lambda h: h.ffn),

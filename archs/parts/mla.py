@@ -2,22 +2,33 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from ggufsmith.archs import cuts, kinds
 from ggufsmith.archs.builder import Block, Builder
 from ggufsmith.archs.config import Hparams
 from ggufsmith.archs.facts import FileFacts
 from ggufsmith.archs.parts.dense import projection, projection_back
-from ggufsmith.archs.parts.fields import EVEN_HEADS, NO_ATTENTION_BIAS, NO_MLP_BIAS
+from ggufsmith.archs.parts.fields import EVEN_HEADS, NO_ATTENTION_BIAS, NO_MLP_BIAS, Decoder
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.rope_scaling import Section, Yarn, yarn_gain
-from ggufsmith.archs.settings import Field, Rule, Setting, Without
+from ggufsmith.archs.settings import Field, Limit, Setting, Without
 from ggufsmith.archs.view import View, concat
 
 
+class Mla(Decoder, Protocol):
+    """What `mla_fields` adds."""
+
+    eps: float
+    q_rank: int | None
+    kv_rank: int
+    nope: int
+    rotary: int
+    value_dim: int
+
+
 @dataclass(frozen=True)
-class LatentYarn(Yarn):
+class MlaYarn(Yarn):
     """YaRN whose `mscale_all_dim` also scales the attention logits.
 
     llama.cpp has one gain for the rotated part, and multiplies it by a second for the logits.
@@ -33,7 +44,7 @@ class LatentYarn(Yarn):
         return yarn
 
     @staticmethod
-    def engine_gain(factor: float, weight: float) -> float:
+    def base_gain(factor: float, weight: float) -> float:
         """The rotated part's gain before `attn_factor`, if the log multiplier is a tenth of `weight`."""
         return 1.0 if weight else yarn_gain(factor)
 
@@ -50,7 +61,7 @@ class LatentYarn(Yarn):
             weight = (yarn_gain(self.factor, weight) / self.gain - 1) / (0.1 * math.log(self.factor))
         keys = super().keys()
         keys.pop("rope.scaling.attn_factor", None)
-        if (unusual := self.gain / self.engine_gain(self.factor, weight)) != 1:
+        if (unusual := self.gain / self.base_gain(self.factor, weight)) != 1:
             keys["rope.scaling.attn_factor"] = unusual
         if weight:
             keys["rope.scaling.yarn_log_multiplier"] = 0.1 * weight
@@ -62,7 +73,7 @@ class LatentYarn(Yarn):
         if section is None or section["factor"] <= 1:
             return section
         factor, weight = section["factor"], file.key("rope.scaling.yarn_log_multiplier", 0.0) * 10
-        gain = file.key("rope.scaling.attn_factor", 1.0) * cls.engine_gain(factor, weight)
+        gain = file.key("rope.scaling.attn_factor", 1.0) * cls.base_gain(factor, weight)
         all_dim = round((gain * yarn_gain(factor, weight) - 1) / (0.1 * math.log(factor)), 6) + 0.0
         section.pop("attention_factor", None)
         usual = all_dim and math.isclose(gain, 1, rel_tol=1e-6)
@@ -73,7 +84,7 @@ class LatentYarn(Yarn):
         )
 
 
-def _epsilon_fault(h: Hparams) -> str | None:
+def _epsilon_fault(h: Mla) -> str | None:
     # GLM-5.1 and Kimi-K2.5 are published with 1e-5.
     if h.eps <= 1e-5:
         return None
@@ -83,7 +94,7 @@ def _epsilon_fault(h: Hparams) -> str | None:
     )
 
 
-def latent_fields(*, q_rank: int, nope: int, value: int) -> tuple[Setting, ...]:
+def mla_fields(*, q_rank: int, nope: int, value: int) -> tuple[Setting, ...]:
     """These go after `decoder`'s. `h.head_dim` becomes the rotated part of a head, as in transformers."""
     return (
         Field(
@@ -118,15 +129,15 @@ def latent_fields(*, q_rank: int, nope: int, value: int) -> tuple[Setting, ...]:
             from_file=lambda file: file.key("attention.key_length_mla") - file.key("rope.dimension_count"),
         ),
         Field("value_dim", "v_head_dim", kinds.head_size, value, gguf="attention.value_length_mla"),
-        Rope(scalings=(LatentYarn,)),
+        Rope(scalings=(MlaYarn,)),
         NO_ATTENTION_BIAS,
         NO_MLP_BIAS,
         Without(EVEN_HEADS.name),
-        Rule("latent epsilon", _epsilon_fault, engine=True),
+        Limit("latent epsilon", _epsilon_fault),
     )
 
 
-def latent_keys(h: Hparams, m: Builder) -> None:
+def mla_keys(h: Mla, m: Builder) -> None:
     """llama.cpp caches the latent vector as one KV head."""
     m.keys["vocab_size"] = h.vocab
     m.keys["attention.head_count_kv"] = 1
@@ -143,7 +154,7 @@ def _pair_tails(view: View, heads: int, tail: int) -> View:
     return concat([plain, paired], 1).reshape(rows, columns)
 
 
-def latent_attention(h: Hparams, b: Block, *, interleaved: bool = True) -> None:
+def mla_attention(h: Mla, b: Block, *, interleaved: bool = True) -> None:
     b = b.within("self_attn")
     queries = (cuts.heads(h.heads, h.nope + h.rotary),)
 

@@ -1,11 +1,13 @@
 """Multi-token-prediction (MTP) layers. transformers drops them on saving, so we count their tensors."""
 
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from ggufsmith.archs import kinds
 from ggufsmith.archs.builder import Block, Builder
-from ggufsmith.archs.config import ABSENT, Hparams
+from ggufsmith.archs.config import ABSENT
 from ggufsmith.archs.parts.dense import norms
+from ggufsmith.archs.parts.fields import Decoder
 from ggufsmith.archs.settings import Field
 
 _OWN_TABLES = {
@@ -14,6 +16,18 @@ _OWN_TABLES = {
 }
 UNUSED_MTP = "llama.cpp does not load this architecture's multi-token-prediction layers"
 UNWANTED_MTP = "the multi-token-prediction layers were not wanted"
+
+
+class Mtp(Decoder, Protocol):
+    """What `mtp_count` adds."""
+
+    mtp: int
+
+
+class AppendedMtp(Mtp, Protocol):
+    """What APPENDED_MTP adds."""
+
+    mtp_tables: bool
 
 
 def mtp_count(*spellings: str, default: int) -> Field:
@@ -41,30 +55,30 @@ APPENDED_MTP = (
 )
 
 
-def count_layers(h: Hparams, m: Builder, is_stored: Callable[[int], bool]) -> int:
-    if m.ledger.shapes is None:
+def count_mtp_layers(h: Mtp, m: Builder, is_stored: Callable[[int], bool]) -> int:
+    if m.usage.shapes is None:
         return int(h.mtp)
     return next((count for count in range(kinds.MAX_LAYERS) if not is_stored(count)), kinds.MAX_LAYERS)
 
 
-def add_to_block_count(h: Hparams, m: Builder, count: int) -> None:
+def add_mtp_blocks(h: Mtp, m: Builder, count: int) -> None:
     if count:
         m.keys.update(block_count=h.layers + count, nextn_predict_layers=count)
 
 
-def blocks_with_mtp(h: Hparams, m: Builder, *, engine_loads: bool = True) -> Iterator[Block]:
+def blocks_with_mtp(h: AppendedMtp, m: Builder, *, loaded: bool = True) -> Iterator[Block]:
     """The layers of a model that numbers its MTP layers after the others, as DeepSeek-V3 does."""
     yield from m.blocks("model.layers", h.layers)
     marks = ("eh_proj", "enorm", "hnorm")
-    count = count_layers(
+    count = count_mtp_layers(
         h, m, lambda n: any(m.has(f"model.layers.{h.layers + n}.{mark}.weight") for mark in marks)
     )
-    if not (engine_loads and m.mtp):
+    if not (loaded and m.mtp):
         m.drop_layers(
-            "model.layers", range(h.layers, h.layers + count), UNWANTED_MTP if engine_loads else UNUSED_MTP
+            "model.layers", range(h.layers, h.layers + count), UNWANTED_MTP if loaded else UNUSED_MTP
         )
         return
-    add_to_block_count(h, m, count)
+    add_mtp_blocks(h, m, count)
     for b in m.blocks("model.layers", count, start=h.layers):
         yield b
         b["nextn.eh_proj"] = b.take("eh_proj.weight", h.hidden, 2 * h.hidden)

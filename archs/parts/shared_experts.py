@@ -1,18 +1,33 @@
 """MoE layers that add a shared expert to the routed ones, in DeepSeek's way and in Qwen's."""
 
-from typing import Any
+from typing import Any, Protocol
 
 from ggufsmith.archs import kinds
 from ggufsmith.archs.builder import Block, Builder
-from ggufsmith.archs.config import Hparams
+from ggufsmith.archs.config import ABSENT
 from ggufsmith.archs.parts.dense import feed_forward
 from ggufsmith.archs.parts.experts import routed_experts, router
-from ggufsmith.archs.parts.fields import expert_count, mixture
-from ggufsmith.archs.settings import Field, Require, Rule, Setting
+from ggufsmith.archs.parts.fields import Mixture, mixture
+from ggufsmith.archs.settings import Field, Limit, Require, Rule, Setting
 from ggufsmith.archs.traits import SIGMOID
 
 
-def _group_fault(h: Hparams) -> str | None:
+class DeepseekMixture(Mixture, Protocol):
+    """What `deepseek_mixture` adds."""
+
+    shared: int
+    dense: int
+    groups: int
+    groups_used: int
+
+
+class QwenMixture(Mixture, Protocol):
+    """What `shared_width` adds."""
+
+    shared_ffn: int
+
+
+def _group_fault(h: DeepseekMixture) -> str | None:
     if h.groups_used > h.groups or h.experts % h.groups:
         return (
             f"{h.experts} experts cannot form {h.groups} groups (n_group) of which {h.groups_used} are used"
@@ -22,7 +37,7 @@ def _group_fault(h: Hparams) -> str | None:
     return None
 
 
-def _no_shared_expert(h: Hparams) -> str | None:
+def _no_shared_expert(h: DeepseekMixture) -> str | None:
     return (
         None
         if h.shared
@@ -33,7 +48,7 @@ def _no_shared_expert(h: Hparams) -> str | None:
 def deepseek_mixture(
     *,
     experts: int,
-    used: Any,
+    used: Any = ABSENT,
     width: int,
     shared: int,
     dense: int,
@@ -71,7 +86,7 @@ def deepseek_mixture(
         Field(
             "groups",
             "n_group",
-            expert_count,
+            kinds.expert_count,
             groups[0],
             null=1,
             from_file=lambda f: f.key("expert_group_count") or 1,
@@ -79,7 +94,7 @@ def deepseek_mixture(
         Field(
             "groups_used",
             "topk_group",
-            expert_count,
+            kinds.expert_count,
             groups[1],
             null=1,
             from_file=lambda file: file.key("expert_group_used_count") or 1,
@@ -88,11 +103,11 @@ def deepseek_mixture(
         Require("topk_method", "noaux_tc", why="this architecture chooses experts by their biased scores"),
         Require("moe_layer_freq", 1, why="llama.cpp has dense layers only at the start of this architecture"),
         Rule("groups fit", _group_fault),
-        Rule("has shared expert", _no_shared_expert, engine=True),
+        Limit("has shared expert", _no_shared_expert),
     )
 
 
-def routing_keys(h: Hparams, m: Builder, gating: int = SIGMOID) -> None:
+def routing_keys(h: DeepseekMixture, m: Builder, gating: int = SIGMOID) -> None:
     # llama.cpp aborts if every group is used, which is the same as having none.
     grouped = gating == SIGMOID and h.groups_used < h.groups
     m.keys["expert_group_count"] = h.groups if grouped else 1
@@ -100,7 +115,7 @@ def routing_keys(h: Hparams, m: Builder, gating: int = SIGMOID) -> None:
     m.keys["expert_gating_func"] = gating
 
 
-def deepseek_feed_forward(h: Hparams, b: Block, *, selection_bias: bool = True) -> None:
+def deepseek_feed_forward(h: DeepseekMixture, b: Block, *, selection_bias: bool = True) -> None:
     if b.index < min(h.dense, h.layers):
         feed_forward(h, b)
         return
@@ -122,7 +137,7 @@ def shared_width(default: int) -> Field:
     )
 
 
-def qwen_feed_forward(h: Hparams, b: Block) -> None:
+def qwen_feed_forward(h: QwenMixture, b: Block) -> None:
     """Routed experts, and a shared one behind a gate of its own."""
     moe = b.within("mlp")
     router(h, moe)

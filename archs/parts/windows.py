@@ -16,7 +16,7 @@ _LEAST_USEFUL_CONTEXT = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class NoWindow(Setting):
-    """For an engine graph without a sliding window, which is right only while the text fits in the window.
+    """For a llama.cpp graph without a sliding window, which is right only while the text fits in the window.
 
     `default` is transformers' window. With `switched`, it counts only under `use_sliding_window`.
     `first_layer` is the default of `max_window_layers`, where layers below that have no window.
@@ -115,7 +115,7 @@ class Period(Setting):
 
 
 def sliding_layers(*, window: int, period: int, **pattern: Any) -> tuple[Setting, ...]:
-    """Gives `h.window` and `h.period`, for an engine graph that has a sliding window."""
+    """Gives `h.window` and `h.period`, for a llama.cpp graph that has a sliding window."""
     return (
         Field("window", "sliding_window", kinds.length, window, gguf=_WINDOW_KEY),
         Period(other="sliding_attention", default=period, gguf=f"{_WINDOW_KEY}_pattern", **pattern),
