@@ -51,10 +51,20 @@ class OutputError(GgufsmithError):
 def reported_as(
     ours: type[GgufsmithError], *theirs: type[Exception], about: str | None = None
 ) -> Iterator[None]:
-    """Turns the errors of a lower layer, which cannot import these classes, into `ours`."""
+    """Turns a library's or the system's errors into `ours`."""
     try:
         yield
     except GgufsmithError:
         raise
     except theirs as error:
         raise ours(f"{about}: {error}" if about else str(error)) from error
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Says what our errors are about, where the code that raises them cannot know."""
+    try:
+        yield
+    except GgufsmithError as error:
+        error.args = tuple(f"{subject}: {problem}" for problem in error.problems)
+        raise

@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.errors import UnsupportedError, UsageError, WeightError
 from ggufsmith.quant import _pack, formats
-from ggufsmith.quant.errors import NonFiniteError, QuantError, RangeError
+from ggufsmith.quant.errors import NonFiniteError, RangeError
 
 SIMD_VARIABLE = "GGUFSMITH_SIMD"
 # The code paths that this machine can run, best first. All give the same bytes.
 SIMD_PATHS = _pack.paths()
+# `SuperScales` in csrc/blocks.h: d and dmin, then each sub-block's scale and min.
+BLOCK_SCALES = np.dtype([("units", np.float16, 2), ("integers", np.int8, (2, 16))])
 
 _FLOAT_TYPES = {np.dtype(np.float32): "f32", np.dtype(np.float16): "f16", np.dtype(np.uint16): "bf16"}
 _IN_C = frozenset((*formats.FLOAT_TYPES, *formats.KERNEL_TYPES))
@@ -30,7 +33,7 @@ def simd_path() -> str:
     if path in ("sdot", "smmla") and "neon" in SIMD_PATHS:
         return "neon"
     if path not in SIMD_PATHS:
-        raise QuantError(f"{SIMD_VARIABLE} is {path!r}; unset it, or use {' or '.join(SIMD_PATHS)}")
+        raise UsageError(f"{SIMD_VARIABLE} is {path!r}; unset it, or use {' or '.join(SIMD_PATHS)}")
     return path
 
 
@@ -43,7 +46,7 @@ def pack_into(
 ) -> None:
     """Packs the matrix `src` into `dst`, whose rows may be any distance apart.
 
-    `importance` weighs each column's squared error; the float types, q8_0 and the ternary types ignore it.
+    `importance` weighs each column's squared error, in the types whose record says that they use it.
     With `keep_grid`, q4_0 blocks that are already 4-bit integers times a scale keep those integers.
     """
     check_encodable(type)
@@ -68,6 +71,13 @@ def pack(
     return dst.reshape(*src.shape[:-1], dst.shape[1])
 
 
+def lay_out(scales: NDArray[np.void], codes: NDArray[np.uint8], type: str) -> NDArray[np.uint8]:
+    """Rows of blocks from what a solver chose: `BLOCK_SCALES` for each block, and a code for each weight."""
+    blocks = np.empty((len(codes), formats.row_bytes(type, codes.shape[1])), np.uint8)
+    _pack.lay_out(scales.ravel(), np.ascontiguousarray(codes), blocks, _id(type))
+    return blocks
+
+
 def unpack(
     blocks: NDArray[np.uint8], type: str, out: NDArray[np.float32] | None = None
 ) -> NDArray[np.float32]:
@@ -76,7 +86,7 @@ def unpack(
     shape = (*blocks.shape[:-1], formats.row_length(type, rows.shape[1]))
     out = _output(out, shape)
     if rows.dtype != np.uint8:
-        raise QuantError(f"blocks must be uint8, not {rows.dtype}")
+        raise UsageError(f"blocks must be uint8, not {rows.dtype}")
     if rows.strides[1] != 1:
         rows = np.ascontiguousarray(rows)
     if type not in _IN_C:
@@ -116,7 +126,7 @@ def compare(
     """
     _check_pair(src, blocks, type)
     if src.shape[1] % 32:
-        raise QuantError(f"rows of {src.shape[1]} values do not divide into runs of 32")
+        raise UsageError(f"rows of {src.shape[1]} values do not divide into runs of 32")
     if type not in _IN_C:
         blocks, type = unpack(blocks, type).view(np.uint8), "f32"
     out = _output(out, (3, src.shape[0], src.shape[1] // 32))
@@ -140,27 +150,27 @@ def on_q4_0_grid(rows: NDArray[Any]) -> bool:
 
 def float_type(a: NDArray[Any]) -> str:
     if a.dtype not in _FLOAT_TYPES:
-        raise QuantError(f"values must be f32, f16 or bf16, not {a.dtype}")
+        raise UsageError(f"values must be f32, f16 or bf16, not {a.dtype}")
     return _FLOAT_TYPES[a.dtype]
 
 
 def check_encodable(type: str) -> None:
     if type not in formats.ENCODABLE:
-        raise QuantError(f"cannot write {type}; use one of {', '.join(formats.ENCODABLE)}")
+        raise UsageError(f"cannot write {type}; use one of {', '.join(formats.ENCODABLE)}")
 
 
 def checked_importance(importance: NDArray[Any], cols: int) -> NDArray[np.float32]:
     with np.errstate(over="ignore"):
         weights = np.ascontiguousarray(importance, np.float32)
     if weights.shape != (cols,):
-        raise QuantError(f"the importance has shape {weights.shape}, but rows have {cols} values")
+        raise UsageError(f"the importance has shape {weights.shape}, but rows have {cols} values")
     if cols and not (weights.min() >= 0 and weights.max() < np.inf):
-        raise QuantError("the importance must be finite and not negative")
+        raise UsageError("the importance must be finite and not negative")
     return weights
 
 
 def _id(type: str) -> int:
-    return formats.FORMATS[type].ggml_id
+    return formats.GGML_IDS[type]
 
 
 def _float_id(a: NDArray[Any]) -> int:
@@ -177,22 +187,22 @@ def _output(out: NDArray[np.float32] | None, shape: tuple[int, ...]) -> NDArray[
     if out is None:
         return np.empty(shape, np.float32)
     if out.shape != shape or out.dtype != np.float32:
-        raise QuantError(f"the output must be float32 of shape {shape}, not {out.dtype} of shape {out.shape}")
+        raise UsageError(f"the output must be float32 of shape {shape}, not {out.dtype} of shape {out.shape}")
     return out
 
 
 def _check_pair(floats: NDArray[Any], blocks: NDArray[np.uint8], type: str) -> None:
     if floats.ndim != 2:
-        raise QuantError(f"the values must be a matrix, not of shape {floats.shape}")
+        raise UsageError(f"the values must be a matrix, not of shape {floats.shape}")
     shape = (floats.shape[0], formats.row_bytes(type, floats.shape[1]))
     if blocks.shape != shape or blocks.dtype != np.uint8:
-        raise QuantError(
+        raise UsageError(
             f"{type} blocks for {floats.shape} values are uint8 of shape {shape}, "
             f"not {blocks.dtype} of shape {blocks.shape}"
         )
 
 
-def _fault(src: NDArray[Any], type: str, *, non_finite: bool) -> QuantError:
+def _fault(src: NDArray[Any], type: str, *, non_finite: bool) -> WeightError:
     values = to_f32(src)
     if non_finite:
         return NonFiniteError(f"it holds {'a NaN' if np.isnan(values).any() else 'an infinity'}")
@@ -228,4 +238,6 @@ def _unpack_elsewhere(rows: NDArray[np.uint8], type: str) -> NDArray[Any]:
         with np.errstate(over="ignore", invalid="ignore"):
             return gguf.quants.dequantize(np.ascontiguousarray(rows), gguf.GGMLQuantizationType(_id(type)))
     except (NotImplementedError, ValueError) as error:
-        raise QuantError(f"neither ggufsmith nor the installed gguf package can decode {type}") from error
+        raise UnsupportedError(
+            f"neither ggufsmith nor the installed gguf package can decode {type}"
+        ) from error

@@ -6,26 +6,21 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.errors import UnsupportedError
 from ggufsmith.quant import _engine, codec
 from ggufsmith.quant.engine.paths import chosen_path
-from ggufsmith.quant.errors import NonFiniteError, QuantError
+from ggufsmith.quant.errors import NonFiniteError, ShapeError
+from ggufsmith.quant.formats import FORMATS
 
 NAME: Final = "q8align"
-VERSION: Final = 1
-BLOCK: Final = 32
-# A merged block has four scales for two rows of 32.
-COLUMNS_PER_SCALE: Final = 16
-ALIGNMENT: Final = 64
+_FORMAT = FORMATS[NAME]
+BLOCK: Final = _FORMAT.block
+METADATA: Final = _FORMAT.metadata
 LAYOUT_KEY: Final = "ggufsmith.expert_layout"
 VERSION_KEY: Final = "ggufsmith.expert_layout_version"
-METADATA: Final[Mapping[str, str | int]] = {
-    "general.alignment": ALIGNMENT,
-    LAYOUT_KEY: NAME,
-    VERSION_KEY: VERSION,
-}
+VERSION: Final = int(METADATA[VERSION_KEY])
 
-_VALUES = ".q8a_values"
-_SCALES = ".q8a_scales"
+_VALUES, _SCALES = (plane.suffix for plane in _FORMAT.planes)
 # In the order of the kernels' source_type.
 _SOURCE_TYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(np.uint16))
 # A strided source is copied to f32 in bands that stay in the cache.
@@ -45,25 +40,27 @@ def joined_name(plane: str) -> str | None:
 def plane_shapes(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shapes of the two planes of a matrix, or of a stack of them."""
     if len(shape) < 2:
-        raise QuantError(f"q8align holds matrices, not arrays of shape {shape}")
+        raise ShapeError(f"q8align holds matrices, not arrays of shape {shape}")
     if shape[-2] % 2:
-        raise QuantError(f"q8align pairs rows, so it needs an even number of them, not {shape[-2]}")
+        raise ShapeError(f"q8align pairs rows, so it needs an even number of them, not {shape[-2]}")
     if shape[-1] % BLOCK:
-        raise QuantError(f"q8align needs rows that divide into blocks of {BLOCK}, not {shape[-1]} values")
-    return shape, (*shape[:-1], shape[-1] // COLUMNS_PER_SCALE)
+        raise ShapeError(f"q8align needs rows that divide into blocks of {BLOCK}, not {shape[-1]} values")
+    return shape, (*shape[:-1], shape[-1] // _FORMAT.planes[1].columns_per_value)
 
 
 def check_version(metadata: Mapping[str, object]) -> bool:
-    """Whether a file's experts are q8align. Raises QuantError for a layout or version that we do not know."""
+    """Whether a file's experts are q8align. Refuses a layout or version that we do not know."""
     layout, version = metadata.get(LAYOUT_KEY), metadata.get(VERSION_KEY)
     if layout is None and version is None:
         return False
     if not isinstance(layout, str) or layout != NAME:
-        raise QuantError(f"the expert layout {layout!r} is unknown to this release; upgrade ggufsmith")
+        raise UnsupportedError(f"the expert layout {layout!r} is unknown to this release; upgrade ggufsmith")
     if not isinstance(version, int | np.integer) or isinstance(version, bool) or version < 1:
-        raise QuantError(f"{VERSION_KEY} is {version!r}, which is not a version; convert the model again")
+        raise UnsupportedError(
+            f"{VERSION_KEY} is {version!r}, which is not a version; convert the model again"
+        )
     if version > VERSION:
-        raise QuantError(
+        raise UnsupportedError(
             f"the file has q8align version {version}, and this release reads up to {VERSION}; "
             "upgrade ggufsmith"
         )
@@ -75,10 +72,10 @@ def pack_into(
 ) -> None:
     """Packs a 2-D f32, f16 or bf16 (uint16) array of any strides, on one thread and without the GIL."""
     if src.ndim != 2 or src.dtype not in _SOURCE_TYPES:
-        raise QuantError(f"q8align packs 2-D f32, f16 or bf16 arrays, not {src.dtype} of shape {src.shape}")
+        raise ShapeError(f"q8align packs 2-D f32, f16 or bf16 arrays, not {src.dtype} of shape {src.shape}")
     _check_planes(values, scales, src.shape)
     if not (values.flags.c_contiguous and scales.flags.c_contiguous):
-        raise QuantError("q8align's planes must be contiguous")
+        raise ShapeError("q8align's planes must be contiguous")
     direct = src.strides[1] == src.itemsize and src.flags.aligned
     band = max(2, len(src) if direct else _BAND_VALUES // max(1, src.shape[1]) // 32 * 32 or 32)
     widened = None if direct else np.empty((band, src.shape[1]), np.float32)
@@ -116,9 +113,9 @@ def unpack(values: NDArray[Any], scales: NDArray[Any], *, activations: bool = Fa
 def _check_planes(values: NDArray[Any], scales: NDArray[Any], shape: tuple[int, ...]) -> None:
     expected = plane_shapes(shape)
     if (values.shape, scales.shape) != expected:
-        raise QuantError(
+        raise ShapeError(
             f"q8align's planes must have the shapes {expected[0]} and {expected[1]}, "
             f"not {values.shape} and {scales.shape}"
         )
     if values.dtype not in (np.int8, np.uint8) or scales.dtype != np.float32:
-        raise QuantError(f"q8align's planes must be int8 and float32, not {values.dtype} and {scales.dtype}")
+        raise ShapeError(f"q8align's planes must be int8 and float32, not {values.dtype} and {scales.dtype}")

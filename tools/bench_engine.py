@@ -21,9 +21,9 @@ from ggufsmith.base import system
 from ggufsmith.engine.serving import Engine, load_engine
 from ggufsmith.gguf_io import header
 from ggufsmith.gguf_io.planes import planes
-from ggufsmith.quant import q8align
+from ggufsmith.quant import codec, formats, q8align
 from ggufsmith.quant.engine.routing import Routing
-from ggufsmith.quant.engine.weights import PAIRS, pack_experts
+from ggufsmith.quant.engine.weights import PAIRS
 
 EXPERTS, USED, HIDDEN, WIDTH = 128, 8, 2048, 768
 SHAPES = {"gate": (WIDTH, HIDDEN), "up": (WIDTH, HIDDEN), "down": (HIDDEN, WIDTH)}
@@ -50,20 +50,23 @@ def write_layers(path: Path, type: str, layers: int) -> None:
         "qwen3moe.expert_used_count": USED,
         "qwen3moe.embedding_length": HIDDEN,
         "qwen3moe.expert_feed_forward_length": WIDTH,
-        **(q8align.METADATA if type == q8align.NAME else {}),
+        **formats.FORMATS[type].metadata,
     }
-    packed = {part: pack_experts(matrix[None], type) for part, matrix in random_expert().items()}
+    packed = {
+        part: q8align.pack(matrix) if type == q8align.NAME else (codec.pack(matrix, type),)
+        for part, matrix in random_expert().items()
+    }
     contents = [
         (plane, data)
         for layer in range(layers)
-        for part, weights in packed.items()
+        for part, arrays in packed.items()
         for plane, data in zip(
             planes(f"blk.{layer}.ffn_{part}_exps.weight", (EXPERTS, *SHAPES[part]), type),
-            (weights.data, weights.scales),
-            strict=False,
+            arrays,
+            strict=True,
         )
     ]
-    infos, _ = header.lay_out([plane for plane, _ in contents], q8align.ALIGNMENT)
+    infos, _ = header.lay_out([plane for plane, _ in contents], int(q8align.METADATA["general.alignment"]))
     with path.open("wb") as file:
         file.write(header.encode_header(metadata, infos))
         for _, data in contents:

@@ -20,7 +20,7 @@ Floats = NDArray[np.float32]
 # (hidden, expert ids, expert weights) -> output
 LayerCall = Callable[[Floats, NDArray[np.int32], Floats], Any]
 
-_F32, _I32 = formats.FORMATS["f32"].ggml_id, formats.FORMATS["i32"].ggml_id
+_F32, _I32 = formats.GGML_IDS["f32"], formats.GGML_IDS["i32"]
 
 
 class Memory:
@@ -94,7 +94,7 @@ class Ggml:
 
     def _weights(self, weights: ExpertWeights, repack: bool) -> c_void_p:
         context, data, size = self._context(), c_void_p(weights.data.ctypes.data), weights.data.nbytes
-        kind = c_int(formats.FORMATS[weights.type].ggml_id)
+        kind = c_int(formats.GGML_IDS[weights.type])
         tensor = self._call("new_tensor_3d", context, kind, *weights.shape[::-1])
         if repack:
             self._call("backend_alloc_ctx_tensors_from_buft", context, self._repacking_buffer_type())

@@ -176,8 +176,8 @@ def gguf_seeds() -> Iterator[bytes]:
     }
     for big in (False, True):
         yield gguf(keys, [("a", (2, 4), "f32"), ("b", (3,), "f16")], big)
-    for name, layout in formats.FORMATS.items():
-        yield gguf({}, [("a", (1, layout.block), name)])
+    for name in formats.GGML_IDS:
+        yield gguf({}, [("a", (1, formats.FORMATS[name].block), name)])
     split = {"split.no": np.uint16(0), "split.count": np.uint16(1), "split.tensors.count": np.int32(1)}
     yield gguf(split, [("a", (2,), "f32")])
     values, scales = q8align.plane_names("blk.0.ffn_up_exps.weight")

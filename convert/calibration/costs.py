@@ -8,9 +8,9 @@ import numpy as np
 from ggufsmith.calibration.guides import Guide, row_factor
 from ggufsmith.model.loading import Model
 from ggufsmith.quant.feedback.factoring import Factor, factor
-from ggufsmith.quant.feedback.grids import GRIDS, Floats
+from ggufsmith.quant.feedback.grids import Floats
 from ggufsmith.quant.feedback.solver import solve
-from ggufsmith.quant.formats import FORMATS
+from ggufsmith.quant.formats import FORMATS, GRIDS
 from ggufsmith.source import view_reading
 
 _SAMPLE_RUNS = 16

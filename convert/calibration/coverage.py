@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import dataclass
 
-from ggufsmith.quant.recipes.rules import is_routed
+from ggufsmith.quant.tensor_names import is_routed
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ggufsmith.archs.view import Derived, Joined, Mapped, Source, View
 from ggufsmith.planning.tensor_types import protected_types
-from ggufsmith.quant.recipes.rules import is_routed
+from ggufsmith.quant.tensor_names import is_routed
 from ggufsmith.runner.products import Listener
 from ggufsmith.runner.skeleton import Skeleton
 from ggufsmith.source import view_reading

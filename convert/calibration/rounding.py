@@ -13,13 +13,14 @@ from ggufsmith.calibration.coverage import Tally
 from ggufsmith.calibration.guides import COUPLED_ROWS, Guide, guided_hessian
 from ggufsmith.calibration.matrix_inputs import Wiring
 from ggufsmith.calibration.session import Session, require_memory, streaming
-from ggufsmith.calibration.solving import EMBEDDING, Blocks, Job, Rows, run_job
+from ggufsmith.calibration.solving import Blocks, Job, Rows, run_job
 from ggufsmith.calibration.statistics import Statistic, layer_statistics
 from ggufsmith.calibration.store import BlockFiles, Journal, Survey, locked_store
 from ggufsmith.planning.tensor_types import model_count
 from ggufsmith.quant.feedback.factoring import factor
-from ggufsmith.quant.feedback.grids import GRIDS, Floats
-from ggufsmith.quant.recipes.rules import is_routed, layer_of
+from ggufsmith.quant.feedback.grids import Floats
+from ggufsmith.quant.formats import GRIDS
+from ggufsmith.quant.tensor_names import EMBEDDING, is_routed, layer_of
 from ggufsmith.runner.layer_stream import LayerStream
 from ggufsmith.source import view_reading
 

@@ -14,7 +14,7 @@ from ggufsmith.commands.verify.bounds import ROUNDING_KEY, Rounding
 from ggufsmith.errors import UsageError
 from ggufsmith.gguf_io.header import Metadata
 from ggufsmith.model.loading import Model
-from ggufsmith.quant.recipes.rules import layer_of
+from ggufsmith.quant.tensor_names import layer_of
 from ggufsmith.runner.text import require_runnable
 
 _LISTED_FALLBACKS = 4

@@ -13,10 +13,11 @@ from ggufsmith.calibration.backward import Backward, Traces
 from ggufsmith.calibration.costs import coupling_gain, type_costs
 from ggufsmith.calibration.guides import Guide, guide_for, weighted_inputs
 from ggufsmith.calibration.matrix_inputs import Wiring
-from ggufsmith.calibration.solving import EMBEDDING, head_of
+from ggufsmith.calibration.solving import head_of
 from ggufsmith.calibration.store import Store, Survey
 from ggufsmith.errors import WeightError
 from ggufsmith.quant.feedback.grids import Floats
+from ggufsmith.quant.tensor_names import EMBEDDING
 from ggufsmith.runner.layer_stream import LayerStream
 
 _LEAST_TOKENS = 2048

@@ -7,19 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.calibration.guides import row_factor
-from ggufsmith.errors import WeightError, reported_as
+from ggufsmith.errors import naming
 from ggufsmith.model.loading import Model
 from ggufsmith.quant import codec
-from ggufsmith.quant.errors import QuantError
 from ggufsmith.quant.feedback.factoring import Factor, factor
-from ggufsmith.quant.feedback.grids import GRIDS
 from ggufsmith.quant.feedback.solver import solve
+from ggufsmith.quant.formats import FORMATS, GRIDS
+from ggufsmith.quant.tensor_names import EMBEDDING, HEAD
 
-# Types with no solver that still gain from knowing which columns count.
-_WEIGHTED_TYPES = frozenset({"mxfp4"})
-SOLVED_TYPES = frozenset(GRIDS) | _WEIGHTED_TYPES
-EMBEDDING = "token_embd.weight"
-HEAD = "output.weight"
+# A type with no solver may still gain from knowing which columns count.
+SOLVED_TYPES = frozenset(entry.name for entry in FORMATS.values() if entry.grid or entry.uses_importance)
 
 
 def head_of(model: Model) -> str:
@@ -62,8 +59,8 @@ def run_job(job: Job) -> list[Blocks]:
     for rows in job.rows:
         coupled = None if rows.coupling is None else row_factor(rows.coupling)
         for kind in rows.types:
-            with reported_as(WeightError, QuantError, about=f"{rows.tensor} as {kind}"):
-                if kind in _WEIGHTED_TYPES:
+            with naming(f"{rows.tensor} as {kind}"):
+                if kind not in GRIDS:
                     data, fallback = codec.pack(rows.weights, kind, importance=job.importance), None
                 else:
                     group = GRIDS[kind].group

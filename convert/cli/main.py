@@ -11,7 +11,6 @@ from types import FrameType
 
 from ggufsmith.cli import console
 from ggufsmith.errors import GgufsmithError, UsageError
-from ggufsmith.quant.errors import QuantError
 
 COMMANDS = {
     "convert": "turn a Hugging Face checkpoint into a GGUF file",
@@ -58,7 +57,7 @@ def _run(name: str, program: str, arguments: Sequence[str] | None) -> int:
     usual = signal.signal(signal.SIGTERM, _interrupt) if on_main_thread else None
     try:
         return int(command.run(parsed))
-    except (GgufsmithError, QuantError) as error:
+    except GgufsmithError as error:
         console.fail(_with_notes(str(error), error))
         return _MISUSED if isinstance(error, UsageError) else _FAILED
     except KeyboardInterrupt as error:

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.base import parallel, system
-from ggufsmith.errors import UsageError, WeightError, reported_as
+from ggufsmith.errors import UnsupportedError, UsageError, naming
 from ggufsmith.quant import codec, formats
-from ggufsmith.quant.errors import NonFiniteError, QuantError, RangeError
 
 # Weights in one piece of work: a multiple of every block's length.
 _PIECE = 1 << 18
@@ -26,40 +25,39 @@ def quantize(
     same leading axes, and each row's bytes along the last. `importance` gives each column a weight for its
     squared error. Raises `WeightError` for a NaN, an infinity, or a value that the type cannot hold.
     """
-    with reported_as(UsageError, QuantError):
-        type = _type_name(type)
-        codec.check_encodable(type)
-        floats = _floats(array)
-        rows = _rows(floats)
-        blocks = np.empty((len(rows), formats.row_bytes(type, rows.shape[1])), np.uint8)
-        weights = (
-            None if importance is None else codec.checked_importance(_numbers(importance), rows.shape[1])
+    type = _type_name(type)
+    codec.check_encodable(type)
+    floats = _floats(array)
+    rows = _rows(floats)
+    blocks = np.empty((len(rows), formats.row_bytes(type, rows.shape[1])), np.uint8)
+    weights = None if importance is None else codec.checked_importance(_numbers(importance), rows.shape[1])
+
+    def pack(band: slice, cols: slice, bytes_: slice) -> None:
+        codec.pack_into(
+            rows[band, cols], blocks[band, bytes_], type, None if weights is None else weights[cols]
         )
 
-        def pack(band: slice, cols: slice, bytes_: slice) -> None:
-            codec.pack_into(
-                rows[band, cols], blocks[band, bytes_], type, None if weights is None else weights[cols]
-            )
-
-        with reported_as(WeightError, NonFiniteError, RangeError, about="the array"):
-            _in_pieces(pack, rows.shape, type, threads)
+    with naming("the array"):
+        _in_pieces(pack, rows.shape, type, threads)
     return blocks.reshape(*floats.shape[:-1], blocks.shape[1])
 
 
 def dequantize(blocks: Any, type: str, *, threads: int | None = None) -> NDArray[np.float32]:
     """Decodes uint8 rows of blocks, as `quantize` and GGUF readers give them, to float32."""
-    with reported_as(UsageError, QuantError):
-        type = _type_name(type)
-        packed = np.frombuffer(blocks, np.uint8) if isinstance(blocks, bytes) else _as_numpy(blocks)
-        if packed.dtype != np.uint8:
-            raise UsageError(f"blocks must be uint8, not {packed.dtype}; view them as uint8")
-        rows = _rows(packed)
-        floats = np.empty((len(rows), formats.row_length(type, rows.shape[1])), np.float32)
+    type = _type_name(type)
+    packed = np.frombuffer(blocks, np.uint8) if isinstance(blocks, bytes) else _as_numpy(blocks)
+    if packed.dtype != np.uint8:
+        raise UsageError(f"blocks must be uint8, not {packed.dtype}; view them as uint8")
+    rows = _rows(packed)
+    floats = np.empty((len(rows), formats.row_length(type, rows.shape[1])), np.float32)
 
-        def unpack(band: slice, cols: slice, bytes_: slice) -> None:
-            codec.unpack(rows[band, bytes_], type, floats[band, cols])
+    def unpack(band: slice, cols: slice, bytes_: slice) -> None:
+        codec.unpack(rows[band, bytes_], type, floats[band, cols])
 
+    try:
         _in_pieces(unpack, floats.shape, type, threads)
+    except UnsupportedError as error:
+        raise UsageError(*error.args) from error  # here the type is an argument
     return floats.reshape(*packed.shape[:-1], floats.shape[1])
 
 
@@ -91,7 +89,9 @@ def _in_pieces(
 def _type_name(type: object) -> str:
     if not isinstance(type, str):
         raise UsageError(f'the type must be a name such as "q4_k", not {type!r}')
-    return formats.by_name(type.lower()).name
+    if formats.by_name(type.lower()).planes:
+        raise UsageError(f"{type!r} is not a ggml type, and exists only in files; use q8_0")
+    return type.lower()
 
 
 def _rows(array: NDArray[Any]) -> NDArray[Any]:

@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 
 from ggufsmith.archs import SIGMOID, SOFTMAX, Router, registry
 from ggufsmith.base.scratch import Scratch
-from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError, reported_as
+from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError, naming, reported_as
 from ggufsmith.model import sharding
 from ggufsmith.quant import codec
 from ggufsmith.quant.engine.routing import Routing
 from ggufsmith.quant.engine.weights import Experts, ExpertWeights, check_pair, split_gate_up
-from ggufsmith.quant.errors import QuantError
 from ggufsmith.source.gguf_file import GgufFile
 from ggufsmith.source.gguf_tensors import BlockTensor, Q8AlignTensor
 from ggufsmith.source.local import LocalFile
@@ -84,10 +83,10 @@ class _Mapper:
         tensor = self.file.tensors[name]
         try:
             check_pair(tensor.type, self._activations)
-        except QuantError as error:
+        except UnsupportedError as error:
             fix = "Convert with --outtype q8align, q8_0, q4_0 or f16 (and --pure, if it mixed the types)"
             raise UnsupportedError(f"{name}: {error}. {fix}.") from None
-        with reported_as(UnsupportedError, QuantError, about=name):
+        with naming(name):
             if isinstance(tensor, Q8AlignTensor):
                 scales = self._bytes(tensor.scales).view(np.float32)
                 return ExpertWeights(tensor.type, tensor.shape, self._bytes(tensor.values), scales)
@@ -121,9 +120,8 @@ def _layer(mapper: _Mapper, index: int, parts: set[str], rank: sharding.Rank, ro
     def weights(part: str) -> ExpertWeights:
         return mapper.weights(f"blk.{index}.ffn_{part}_exps.weight")
 
-    with reported_as(UnsupportedError, QuantError):
-        gate, up = split_gate_up(weights("gate_up")) if parts == _FUSED else (weights("gate"), weights("up"))
-        experts = Experts(gate, up, weights("down"), first=rank.ep_rank * gate.shape[0])
+    gate, up = split_gate_up(weights("gate_up")) if parts == _FUSED else (weights("gate"), weights("up"))
+    experts = Experts(gate, up, weights("down"), first=rank.ep_rank * gate.shape[0])
     keys = _Keys(mapper.file.metadata, str(mapper.file.architecture))
     width = keys.get("expert_feed_forward_length", int, 0) or keys.get("feed_forward_length", int, 0)
     stated = (keys.get("expert_count", int), width, keys.get("embedding_length", int))
@@ -133,8 +131,7 @@ def _layer(mapper: _Mapper, index: int, parts: set[str], rank: sharding.Rank, ro
             f"its tensors make [experts, width, hidden] {found}, and the metadata says {stated}. "
             "Convert it again."
         )
-    with reported_as(SourceError, QuantError):
-        return Layer(experts, _routing(router, keys, _selection_bias(mapper.file, index)))
+    return Layer(experts, _routing(router, keys, _selection_bias(mapper.file, index)))
 
 
 class _Keys:

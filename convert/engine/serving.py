@@ -25,7 +25,6 @@ from ggufsmith.errors import (
 from ggufsmith.model import sharding
 from ggufsmith.quant.engine.team import Team
 from ggufsmith.quant.engine.weights import ExpertWeights
-from ggufsmith.quant.errors import QuantError
 from ggufsmith.source.gguf_file import open_gguf
 
 __all__ = ["Engine", "ExpertWeights", "load_engine"]
@@ -60,8 +59,7 @@ def _start_team(threads: int | None, cores: Iterable[int] | None) -> Team:
         numbers = None if cores is None else [operator.index(core) for core in cores]
         count = len(numbers or ()) or system.usable_cores() if threads is None else operator.index(threads)
     try:
-        with reported_as(UsageError, QuantError):
-            return Team(count, numbers)
+        return Team(count, numbers)
     except OSError as error:
         if numbers is None:
             raise OutputError(f"Cannot start {count} threads: {error}. Ask for fewer.") from error
@@ -124,7 +122,7 @@ class Engine:
                 logits, _ = _matrix(router_logits, "router_logits", found.routing.experts, leading)
                 ids, weights = found.routing.route(logits)
             out = team.forward(found.experts, states, ids, weights).reshape(*leading, states.shape[1])
-        except QuantError as error:
+        except WeightError as error:
             raise WeightError(f"Layer {layer}: {error}.") from error
         except MemoryError as error:
             raise OutputError(

@@ -1,10 +1,10 @@
-"""How a tensor of each type lies in a file: as one plane of bytes, or as q8align's two."""
+"""How a tensor of each type lies in a file: as one plane of bytes, or as those that its record lists."""
 
 import functools
 from typing import NamedTuple
 
 from ggufsmith.archs.view import Shape
-from ggufsmith.quant import formats, q8align
+from ggufsmith.quant import formats
 
 
 class Plane(NamedTuple):
@@ -18,14 +18,14 @@ class Plane(NamedTuple):
 
 
 def planes(name: str, shape: Shape, type: str) -> list[Plane]:
-    if type != q8align.NAME:
-        return [Plane(name, shape, type)]
-    return list(map(Plane, q8align.plane_names(name), q8align.plane_shapes(shape), ("i8", "f32")))
+    return [
+        Plane(name + plane.suffix, (*shape[:-1], shape[-1] // plane.columns_per_value), plane.type)
+        for plane in formats.FORMATS[type].planes
+    ] or [Plane(name, shape, type)]
 
 
 def rows_per_line(type: str) -> int:
-    """How many rows are interleaved into one run of bytes."""
-    return 2 if type == q8align.NAME else 1
+    return formats.FORMATS[type].rows_per_line
 
 
 @functools.lru_cache(maxsize=4096)

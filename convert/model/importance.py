@@ -17,7 +17,7 @@ from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.gguf_io.header import Metadata
 from ggufsmith.gguf_io.imatrix_files import Entry, ImatrixFile, Run, open_imatrix, write_imatrix
 from ggufsmith.planning.tensor_types import model_count, protected_types
-from ggufsmith.quant.recipes.rules import layer_of, role_of
+from ggufsmith.quant.tensor_names import EMBEDDING, HEAD, layer_of, role_of
 
 if TYPE_CHECKING:
     from ggufsmith.model.loading import Model
@@ -118,9 +118,9 @@ def _stand_ins(name: str) -> list[str]:
 
 def _entry_for(name: str, file: ImatrixFile, model: Model) -> Entry | None:
     candidates = _stand_ins(name)
-    if name == "token_embd.weight":
+    if name == EMBEDDING:
         # Looking a row up has no input. Only as a tied head is the embedding multiplied.
-        candidates = [] if "output.weight" in model.tensors else [name, "output.weight"]
+        candidates = [] if HEAD in model.tensors else [name, HEAD]
     elif name.endswith("attn_v_b.weight"):
         candidates = [name]
     return next((file.entries[other] for other in candidates if other in file.entries), None)

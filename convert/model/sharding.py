@@ -12,8 +12,8 @@ import numpy as np
 from ggufsmith.archs.cuts import Cut, Segment
 from ggufsmith.archs.view import Shape, View, concat
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError
-from ggufsmith.quant import formats, q8align
-from ggufsmith.quant.recipes.rules import is_routed
+from ggufsmith.quant import formats
+from ggufsmith.quant.tensor_names import is_routed
 
 if TYPE_CHECKING:
     from ggufsmith.model.loading import Model
@@ -95,13 +95,13 @@ def tp_fault(cut: Cut, type: str, tp: int) -> str | None:
             return f"{segment.count} {segment.unit}s do not divide among {tp} ranks"
     if tp == 1:
         return None
-    block = q8align.BLOCK if type == q8align.NAME else formats.FORMATS[type].block
+    block, paired = formats.FORMATS[type].block, formats.FORMATS[type].rows_per_line
     shares = [_share(segment, tp) for segment in cut.segments]
     for share in shares:
         if cut.axis == -1 and share % block:
             return f"a rank's {share} columns are not whole {type} blocks of {block}"
-        if cut.axis == -2 and type == q8align.NAME and share % 2:
-            return f"a rank's {share} rows are not whole q8align pairs"
+        if cut.axis == -2 and share % paired:
+            return f"a rank's {share} rows are not whole {type} pairs"
     return None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ggufsmith.errors import UnsupportedError
-from ggufsmith.quant.recipes.rules import is_routed
+from ggufsmith.quant.tensor_names import is_routed
 from ggufsmith.runner.products import Listener, Multiply, Products
 from ggufsmith.runner.skeleton import Skeleton, assign
 

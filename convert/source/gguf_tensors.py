@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.base.scratch import Scratch
-from ggufsmith.errors import SourceError, UnsupportedError, reported_as
+from ggufsmith.errors import SourceError, UnsupportedError, naming
 from ggufsmith.gguf_io.header import MetaValue
 from ggufsmith.quant import codec, formats, q8align
-from ggufsmith.quant.errors import QuantError
 from ggufsmith.source.stored import ByteFile, Span, Stored
 
 _AS_STORED = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16}
@@ -64,8 +63,7 @@ class BlockTensor(GgufTensor):
             with np.errstate(all="ignore"):
                 values[...] = blocks.view(_AS_NUMBERS[self.type])
             return values
-        with reported_as(UnsupportedError, QuantError):
-            return codec.unpack(blocks, self.type, out=values)
+        return codec.unpack(blocks, self.type, out=values)
 
     def spans(self, start: int, stop: int) -> Iterator[Span]:
         yield Span(self.file, self.offset + start * self.row_bytes, (stop - start) * self.row_bytes)
@@ -115,7 +113,7 @@ def join_planes(
     tensors: Mapping[str, BlockTensor], metadata: Mapping[str, MetaValue], path: Path
 ) -> dict[str, GgufTensor]:
     """The same tensors, with each pair of q8align planes as one tensor under its usual name."""
-    with reported_as(UnsupportedError, QuantError, about=str(path)):
+    with naming(str(path)):
         if not q8align.check_version(metadata):
             return dict(tensors)
     joined: dict[str, GgufTensor] = {}

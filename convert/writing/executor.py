@@ -13,7 +13,7 @@ from ggufsmith.base.scratch import Scratch
 from ggufsmith.errors import OutputError, WeightError
 from ggufsmith.gguf_io.planes import line_bytes, rows_per_line
 from ggufsmith.planning.work import Encoding, Work
-from ggufsmith.quant import codec, formats, q8align
+from ggufsmith.quant import codec, formats, lines
 from ggufsmith.quant.errors import NonFiniteError, RangeError
 from ggufsmith.source import view_reading
 from ggufsmith.source.prefetch import prefetching
@@ -117,31 +117,11 @@ class _Executor:
                 if values is None:
                     values = view_reading.read(job.view, stored, box, scratch).reshape(-1, stop - start)
                 try:
-                    self._encode(values, planes, encoding.type, importance, scratch)
+                    lines.pack_into(values, planes, encoding.type, importance, self.work.keep_grid, scratch)
                 except (NonFiniteError, RangeError) as error:
                     raise WeightError(_bad_weight(unit, box, encoding, values, error)) from None
             if self.work.big_endian:
                 planes[0].view(f"u{formats.row_bytes(encoding.type, 1)}").byteswap(inplace=True)
-
-    def _encode(
-        self,
-        values: NDArray[Any],
-        planes: list[NDArray[np.uint8]],
-        type: str,
-        importance: NDArray[np.float32] | None,
-        scratch: Scratch,
-    ) -> None:
-        if type != q8align.NAME:
-            codec.pack_into(values, planes[0], type, importance, self.work.keep_grid and type == "q4_0")
-            return
-        pair = [
-            plane if plane.flags.c_contiguous else scratch.empty(plane.shape, np.uint8) for plane in planes
-        ]
-        rows = len(values)
-        q8align.pack_into(values, pair[0].reshape(rows, -1), pair[1].view(np.float32).reshape(rows, -1))
-        for plane, filled in zip(planes, pair, strict=True):
-            if plane is not filled:
-                plane[:] = filled
 
     def _write(self, unit: Unit, packed: Packed) -> None:
         for target, buffer, offset, pitch in _destinations(unit, packed):

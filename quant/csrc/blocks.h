@@ -26,8 +26,9 @@ static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                       1,    13,   25,  38,  53,  69,  89,  113};
 static const int8_t MXFP4_LEVELS[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
-/* What a block of 256 holds beside its codes. Weight i of sub-block s is
- * d * scales[s] * level(codes[i]) - dmin * mins[s], where a code counts up from the type's lowest level. */
+/* What a block holds beside its codes. Weight i of sub-block s is
+ * d * scales[s] * level(codes[i]) - dmin * mins[s], where a code counts up from the type's lowest level.
+ * A block of 32 has only d and dmin. */
 typedef struct {
     uint16_t d, dmin;
     int8_t scales[16], mins[16];
@@ -68,6 +69,38 @@ INLINE void put_fifth_bits(uint8_t *bytes, const uint8_t *codes) {
         memcpy(&eight, codes + 8 * i, 8);
         bytes[i] = (uint8_t)((((eight >> 4) & 0x0101010101010101u) * 0x0102040810204080u) >> 56);
     }
+}
+
+/* q4_0, q4_1, q5_0, q5_1 and iq4_nl: d, then an offset or not, then fifth bits or not, then a 4-bit plane. */
+INLINE int small_fifth_bits_at(int has_offset) { return has_offset ? 4 : 2; }
+INLINE int small_plane_at(int bits, int has_offset) {
+    return small_fifth_bits_at(has_offset) + (bits == 5 ? 4 : 0);
+}
+
+INLINE void put_small(uint8_t *block, uint16_t d, uint16_t offset, const uint8_t *codes, int bits,
+                      int has_offset) {
+    store_u16(block, d);
+    if (has_offset) store_u16(block + 2, offset);
+    if (bits == 5) put_fifth_bits(block + small_fifth_bits_at(has_offset), codes);
+    put_plane(block + small_plane_at(bits, has_offset), codes, 16, 2, 0);
+}
+
+/* Their offset is added, so it is dmin with the other sign. */
+#define SMALL_LAYOUT(name, bits, has_offset)                                             \
+    INLINE void put_##name(uint8_t *block, const SuperScales *s, const uint8_t *codes) { \
+        put_small(block, s->d, s->dmin ^ 0x8000, codes, bits, has_offset);               \
+    }
+
+SMALL_LAYOUT(q4_0, 4, 0)
+SMALL_LAYOUT(q4_1, 4, 1)
+SMALL_LAYOUT(q5_0, 5, 0)
+SMALL_LAYOUT(q5_1, 5, 1)
+SMALL_LAYOUT(iq4_nl, 4, 0)
+
+/* q8_0: d, then the levels themselves. */
+INLINE void put_q8_0(uint8_t *block, const SuperScales *s, const uint8_t *codes) {
+    store_u16(block, s->d);
+    for (int i = 0; i < 32; i++) block[2 + i] = (uint8_t)(codes[i] - 127);
 }
 
 /* q2_k: 16 bytes of 4-bit scale and min, two 2-bit planes of 128 codes, d, dmin. */

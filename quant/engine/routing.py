@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.errors import SourceError
 from ggufsmith.quant import _engine
-from ggufsmith.quant.errors import NonFiniteError, QuantError
+from ggufsmith.quant.errors import NonFiniteError
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,16 +28,16 @@ class Routing:
 
     def __post_init__(self) -> None:
         if self.experts > np.iinfo(np.int32).max:
-            raise QuantError(f"cannot number {self.experts} experts")
+            raise SourceError(f"cannot number {self.experts} experts")
         if not 1 <= self.groups_used <= self.groups or self.experts % self.groups:
-            raise QuantError(
+            raise SourceError(
                 f"cannot use {self.groups_used} of {self.groups} groups of {self.experts} experts"
             )
         allowed = self.experts // self.groups * self.groups_used
         if not 1 <= self.used <= allowed:
-            raise QuantError(f"cannot choose {self.used} of {allowed} experts")
+            raise SourceError(f"cannot choose {self.used} of {allowed} experts")
         if self.bias is not None and self.bias.shape != (self.experts,):
-            raise QuantError(
+            raise SourceError(
                 f"the selection bias has the shape {self.bias.shape}, for {self.experts} experts"
             )
         if not math.isfinite(self.scale) or (self.bias is not None and not np.isfinite(self.bias).all()):

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.errors import UsageError, WeightError
 from ggufsmith.quant import _engine
 from ggufsmith.quant.engine.paths import chosen_path
 from ggufsmith.quant.engine.weights import Experts
-from ggufsmith.quant.errors import NonFiniteError, QuantError, RangeError
+from ggufsmith.quant.errors import NonFiniteError, RangeError
 
 MAX_THREADS = 4096
 # The kernels' moe_status.
@@ -23,9 +24,9 @@ class Team:
     def __init__(self, threads: int, cores: Sequence[int] | None = None) -> None:
         """Thread i runs on `cores[i % len(cores)]`. Raises OSError if the system refuses."""
         if not 1 <= threads <= MAX_THREADS:
-            raise QuantError(f"the engine takes 1 to {MAX_THREADS} threads, not {threads}")
+            raise UsageError(f"the engine takes 1 to {MAX_THREADS} threads, not {threads}")
         if cores is not None and not (cores and all(0 <= core < 1 << 16 for core in cores)):
-            raise QuantError(f"cores must be one or more core numbers, not {list(cores)}")
+            raise UsageError(f"cores must be one or more core numbers, not {list(cores)}")
         self.threads = threads
         self.path = chosen_path()
         self._cores = None if cores is None else np.resize(np.array(cores, np.intc), (1, threads))
@@ -61,7 +62,7 @@ class Team:
         return out
 
 
-def _fault(status: int, experts: Experts, hidden: NDArray[np.float32]) -> QuantError:
+def _fault(status: int, experts: Experts, hidden: NDArray[np.float32]) -> WeightError:
     if status == _BAD_HIDDEN and not np.isfinite(hidden).all():
         return NonFiniteError("the hidden states hold a NaN or an infinity")
     if status == _BAD_HIDDEN:

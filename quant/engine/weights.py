@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.quant import codec, formats, q8align
-from ggufsmith.quant.errors import QuantError
+from ggufsmith.quant.errors import ShapeError
 
 # Each type of weights and the type of its activations, in the order of the kernels' weight_type.
 PAIRS = {"f16": "f16", "q8_0": "q8_0", "q4_0": "q8_0", q8align.NAME: q8align.NAME}
@@ -19,7 +19,7 @@ def check_pair(weights: str, activations: str | None = None) -> None:
     if weights not in PAIRS or activations not in (None, PAIRS[weights]):
         asked = f"{weights} weights" + (f" by {activations} activations" if activations else "")
         pairs = ", ".join(f"{first} by {second}" for first, second in PAIRS.items())
-        raise QuantError(f"the engine cannot multiply {asked}; its pairs are {pairs}")
+        raise ShapeError(f"the engine cannot multiply {asked}; its pairs are {pairs}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class ExpertWeights:
     def __post_init__(self) -> None:
         check_pair(self.type)
         if len(self.shape) != 3 or min(self.shape) < 1 or self.shape[2] > _MAX_COLUMNS:
-            raise QuantError(f"stacked experts must be [experts, rows, columns], not {self.shape}")
+            raise ShapeError(f"stacked experts must be [experts, rows, columns], not {self.shape}")
         if self.type == q8align.NAME:
             data_shape, scales_shape = q8align.plane_shapes(self.shape)
             _check_plane(self.scales, scales_shape, np.float32)
@@ -46,7 +46,7 @@ class ExpertWeights:
             data_shape = (*self.shape[:2], formats.row_bytes(self.type, self.shape[2]))
         _check_plane(self.data, data_shape, np.uint8)
         if self.type != "f16" and self.shape[1] % _ROW_MULTIPLE:
-            raise QuantError(
+            raise ShapeError(
                 f"{self.type} experts need a multiple of {_ROW_MULTIPLE} rows, not {self.shape[1]}"
             )
 
@@ -60,24 +60,16 @@ class ExpertWeights:
 def _check_plane(plane: NDArray[Any] | None, shape: tuple[int, ...], dtype: type) -> None:
     if plane is None or plane.shape != shape or plane.dtype != dtype:
         found = "nothing" if plane is None else f"{plane.dtype} of shape {plane.shape}"
-        raise QuantError(f"expected {np.dtype(dtype)} of shape {shape}, and found {found}")
+        raise ShapeError(f"expected {np.dtype(dtype)} of shape {shape}, and found {found}")
     if not (plane[0].flags.c_contiguous and plane.flags.aligned and plane.strides[0] >= 0):
-        raise QuantError("each expert's matrix must be contiguous and aligned")
-
-
-def pack_experts(values: NDArray[Any], type: str) -> ExpertWeights:
-    """Packs [experts, rows, columns] floats."""
-    if type != q8align.NAME:
-        return ExpertWeights(type, values.shape, codec.pack(values, type))
-    data, scales = q8align.pack(values)
-    return ExpertWeights(type, values.shape, data.view(np.uint8), scales)
+        raise ShapeError("each expert's matrix must be contiguous and aligned")
 
 
 def split_gate_up(fused: ExpertWeights) -> tuple[ExpertWeights, ExpertWeights]:
     """Views of the first and second half of each expert's rows."""
     experts, rows, columns = fused.shape
     if rows % 2:
-        raise QuantError(f"fused gate and up need an even number of rows, not {rows}")
+        raise ShapeError(f"fused gate and up need an even number of rows, not {rows}")
 
     def half(part: slice) -> ExpertWeights:
         scales = None if fused.scales is None else fused.scales[:, part]
@@ -92,9 +84,9 @@ class Experts:
     def __init__(self, gate: ExpertWeights, up: ExpertWeights, down: ExpertWeights, first: int = 0) -> None:
         self.count, self.width, self.hidden = gate.shape
         if up.shape != gate.shape or down.shape != (self.count, self.hidden, self.width):
-            raise QuantError(f"gate {gate.shape}, up {up.shape} and down {down.shape} do not fit together")
+            raise ShapeError(f"gate {gate.shape}, up {up.shape} and down {down.shape} do not fit together")
         if up.type != gate.type:
-            raise QuantError(f"gate and up must have one type, not {gate.type} and {up.type}")
+            raise ShapeError(f"gate and up must have one type, not {gate.type} and {up.type}")
         self.gate, self.up, self.down, self.first = gate, up, down, first
         self.stacks = (_for_kernels(gate), _for_kernels(up), _for_kernels(down))
 

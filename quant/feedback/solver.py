@@ -9,13 +9,17 @@ from numpy.typing import NDArray
 from ggufsmith.quant import _feedback, codec
 from ggufsmith.quant.errors import NonFiniteError, RangeError
 from ggufsmith.quant.feedback.factoring import Factor
-from ggufsmith.quant.feedback.grids import GRIDS, SUPER_BLOCK, Floats, Grid
-from ggufsmith.quant.feedback.layouts import Bytes, Fields, lay_out
+from ggufsmith.quant.feedback.grids import SUPER_BLOCK, UNEVEN_LEVELS, Floats, Grid
+from ggufsmith.quant.formats import FORMATS, GRIDS
+
+Bytes = NDArray[np.uint8]
 
 _PANEL = 128
 _BAND_ROWS = 512
 _F16_MAX = 65504.0
 _F16_LEAST = 2.0**-24
+# An uneven level's place in the table, by its distance from the lowest.
+_UNEVEN_CODES = np.searchsorted(UNEVEN_LEVELS, np.arange(256) + UNEVEN_LEVELS[0]).astype(np.uint8)
 
 
 class Rounded(NamedTuple):
@@ -95,24 +99,22 @@ def _round_band(ordered: Floats, units: Floats | None, factor: Factor, grid: Gri
     return band
 
 
-def _fields(band: _Band, units: Floats | None, factor: Factor, grid: Grid) -> Fields:
-    rows = len(band.loss)
+def _lay_out(band: _Band, units: Floats | None, factor: Factor, type: str, rows: int) -> Bytes:
+    """The blocks of the band's first `rows`, which leaves out its padding."""
+    grid, entry = GRIDS[type], FORMATS[type]
     places = np.argsort(factor.order)
-    levels = band.levels.view(np.uint8)[places] + np.uint8(-grid.lowest)
+    codes = band.levels.view(np.uint8)[places] + np.uint8(-grid.lowest)
+    if grid.uneven:
+        codes = _UNEVEN_CODES[codes]
     scales = band.scales[places[:: grid.group] // grid.group]
-    if units is None or grid.scale_range is None:
-        halves, none = _as_f16(scales), np.empty(0, np.uint8)
-        return Fields(levels.reshape(-1, grid.group, rows), halves[:, :1], halves[:, 1:], none, none)
-    ratios = scales.reshape(len(units), -1, 2, rows) / np.where(units == 0, 1, units)[:, None]
-    integers = np.rint(ratios).astype(np.int16)
-    halves = units.astype(np.float16)
-    return Fields(
-        levels.reshape(-1, SUPER_BLOCK, rows),
-        halves[:, :1],
-        halves[:, 1:],
-        (integers[:, :, 0] - grid.scale_range[0]).astype(np.uint8),
-        integers[:, :, 1].astype(np.uint8),
-    )
+    held = np.zeros((rows, len(codes) // entry.block), codec.BLOCK_SCALES)
+    if units is None:
+        held["units"] = _as_f16(scales).transpose(2, 0, 1)[:rows]
+    else:
+        held["units"] = units.transpose(2, 0, 1)[:rows]
+        ratios = scales.reshape(len(units), -1, *units.shape[1:]) / np.where(units == 0, 1, units)[:, None]
+        held["integers"][..., : ratios.shape[1]] = np.rint(ratios).transpose(3, 0, 2, 1)[:rows]
+    return codec.lay_out(held, codes[:, :rows].T, type)
 
 
 def _transposed(rows: Floats) -> Floats:
@@ -132,7 +134,7 @@ def _round_rows(rows: Floats, factor: Factor, type: str) -> tuple[Rounded, Float
     with np.errstate(over="ignore", invalid="ignore"):
         units = _units(columns, grid) if grid.scale_range else None
         band = _round_band(columns[factor.order], units, factor, grid)
-    blocks = np.ascontiguousarray(lay_out(_fields(band, units, factor, grid), type)[: len(rows)])
+    blocks = _lay_out(band, units, factor, type, len(rows))
     return Rounded(blocks, band.loss[: len(rows)]), band.errors[:, : len(rows)]
 
 

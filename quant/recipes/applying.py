@@ -9,8 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ggufsmith.quant.formats import FORMATS
-from ggufsmith.quant.recipes.rules import ModelFacts, Place, Rule, layer_of, role_of
+from ggufsmith.quant.formats import FORMATS, fitting_type  # noqa: F401
+from ggufsmith.quant.recipes.rules import ModelFacts, Place, Rule
+from ggufsmith.quant.tensor_names import layer_of, role_of
 
 _FEED_FORWARD = ("ffn_up", "ffn_gate", "ffn_down")
 
@@ -35,14 +36,6 @@ def is_protected(name: str, shape: Sequence[int], architecture: str) -> bool:
     )
 
 
-def fitting_type(wanted: str, columns: int) -> str:
-    """`wanted`, or its fallback if rows of this length do not divide into its blocks."""
-    for candidate in (wanted, _exceptions()["fallback"].get(wanted, "f16")):
-        if columns % FORMATS[candidate].block == 0:
-            return str(candidate)
-    return "f16"
-
-
 def apply_rules(
     rules: Sequence[Rule], default: str, names: Collection[str], settled: Collection[str], model: ModelFacts
 ) -> dict[str, str]:
@@ -51,14 +44,10 @@ def apply_rules(
     types = {}
     for place in _places(names, settled, model):
         kind = next((rule.type for rule in rules if rule.fits(place, model)), default)
-        if any(re.search(pattern, place.name) for pattern in raised) and not _is_wide(kind):
+        if any(re.search(pattern, place.name) for pattern in raised) and FORMATS[kind].bits_per_weight < 8:
             kind = "q8_0"
         types[place.name] = kind
     return types
-
-
-def _is_wide(kind: str) -> bool:
-    return kind not in FORMATS or FORMATS[kind].block_bytes >= FORMATS[kind].block
 
 
 def _places(names: Collection[str], settled: Collection[str], model: ModelFacts) -> Iterator[Place]:

@@ -9,11 +9,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ggufsmith.errors import SourceError
 from ggufsmith.quant.formats import FORMATS
-from ggufsmith.quant.recipes.rules import DEPTH, ROLES, Recipe, RecipeError, Rule
+from ggufsmith.quant.recipes.rules import DEPTH, Recipe, Rule
+from ggufsmith.quant.tensor_names import ROLES
 
 VERSION = 1
-TENSOR_TYPES = frozenset({*FORMATS, "q8align"})
+TENSOR_TYPES = frozenset(FORMATS)
 _FOLDER = Path(__file__).with_name("builtin")
 BUILTIN = tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
 ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "mxfp4": "mxfp4_moe"}
@@ -54,15 +56,15 @@ def parse_recipe(text: str) -> Recipe:
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise RecipeError(f"not valid TOML ({error})") from error
+        raise SourceError(f"not valid TOML ({error})") from error
     version = table.get("version")
     if type(version) is not int or version < 1:
-        raise RecipeError(f"a recipe must state its format: put `version = {VERSION}` on its first line")
+        raise SourceError(f"a recipe must state its format: put `version = {VERSION}` on its first line")
     if version > VERSION:
-        raise RecipeError(f"recipe version {version} is newer than this ggufsmith's {VERSION}; upgrade it")
+        raise SourceError(f"recipe version {version} is newer than this ggufsmith's {VERSION}; upgrade it")
     problems = list(_key_problems(table, _RECIPE_KEYS, "")) or list(_value_problems(table))
     if problems:
-        raise RecipeError(*problems)
+        raise SourceError(*problems)
     return Recipe(
         name=table.get("name"),
         file_type=table.get("file_type"),
@@ -111,7 +113,7 @@ def _value_problems(table: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _type_problems(kind: object, where: str) -> Iterator[str]:
-    if not isinstance(kind, str) or kind.lower() not in TENSOR_TYPES:
+    if not isinstance(kind, str) or kind.lower() not in FORMATS:
         yield f"{where}{kind!r} is not a tensor type, such as q4_k, q8_0 or f16"
 
 

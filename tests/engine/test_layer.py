@@ -10,9 +10,17 @@ import pytest
 
 from ggufsmith.quant.engine.paths import PATHS
 from ggufsmith.quant.engine.team import Team
-from ggufsmith.quant.engine.weights import Experts, pack_experts, split_gate_up
-from ggufsmith.quant.errors import NonFiniteError, QuantError, RangeError
-from support.experts import TYPES, random_call, random_experts, random_stacks, specified_layer, write_gguf
+from ggufsmith.quant.engine.weights import Experts, split_gate_up
+from ggufsmith.quant.errors import NonFiniteError, RangeError, ShapeError
+from support.experts import (
+    TYPES,
+    pack_experts,
+    random_call,
+    random_experts,
+    random_stacks,
+    specified_layer,
+    write_gguf,
+)
 
 pytestmark = pytest.mark.kernels
 
@@ -152,9 +160,9 @@ def test_a_damaged_scale_is_reported(part):
 
 def test_projections_that_do_not_fit_are_refused():
     gate, up, down = (pack_experts(stack, "q8_0") for stack in random_stacks())
-    with pytest.raises(QuantError, match="do not fit together"):
+    with pytest.raises(ShapeError, match="do not fit together"):
         Experts(gate, down, up)
-    with pytest.raises(QuantError, match="one type"):
+    with pytest.raises(ShapeError, match="one type"):
         Experts(gate, pack_experts(random_stacks()[1], "f16"), down)
 
 

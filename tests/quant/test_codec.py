@@ -1,12 +1,11 @@
 """Shapes, strides, faults and comparison, which all types share."""
 
-import ctypes
-
 import numpy as np
 import pytest
 
+from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.quant import codec, formats
-from ggufsmith.quant.errors import NonFiniteError, QuantError, RangeError
+from ggufsmith.quant.errors import NonFiniteError, RangeError
 from support import packing
 
 IN_C = (*formats.FLOAT_TYPES, *formats.KERNEL_TYPES)
@@ -20,21 +19,6 @@ def layouts(a):
     yield np.repeat(a, 2, axis=1)[:, ::2]
     yield a[::-1, ::-1].copy()[::-1, ::-1]
     yield np.frombuffer(b"\0" + a.tobytes(), a.dtype, offset=1).reshape(a.shape)
-
-
-def test_formats_are_ggmls():
-    library = packing.ggml()
-    library.ggml_type_name.restype = ctypes.c_char_p
-    # Later types are newer than the oldest llama.cpp that the tests run with.
-    for entry in (entry for entry in formats.FORMATS.values() if entry.ggml_id <= 41):
-        name = library.ggml_type_name(entry.ggml_id).decode().lower()
-        assert entry == (
-            name,
-            entry.ggml_id,
-            library.ggml_blck_size(entry.ggml_id),
-            library.ggml_type_size(entry.ggml_id),
-        )
-        assert formats.by_id(entry.ggml_id) is entry
 
 
 @pytest.mark.kernels
@@ -163,18 +147,16 @@ ROWS = np.zeros((2, 32), np.float32)
         (lambda: codec.pack_into(ROWS, np.zeros((2, 33), np.uint8), "q8_0"), r"shape \(2, 34\)"),
         (lambda: codec.unpack(np.zeros((2, 33), np.uint8), "q8_0"), "do not divide"),
         (lambda: codec.unpack(np.zeros((2, 34), np.uint8), "q8_0", ROWS[:1]), "output must be"),
-        (lambda: codec.unpack(np.zeros((1, 292), np.uint8), "q8_k"), "can decode q8_k"),
-        (lambda: formats.by_id(4), "number 4 is unknown"),
     ],
 )
 def test_misuse_is_explained(call, message):
-    with pytest.raises(QuantError, match=message):
+    with pytest.raises(UsageError, match=message):
         call()
 
 
 def test_an_unknown_code_path_is_refused(monkeypatch):
     monkeypatch.setenv(codec.SIMD_VARIABLE, "mmx")
-    with pytest.raises(QuantError, match=r"GGUFSMITH_SIMD.*portable"):
+    with pytest.raises(UsageError, match=r"GGUFSMITH_SIMD.*portable"):
         codec.pack(ROWS, "q8_0")
 
 
@@ -182,3 +164,5 @@ def test_types_without_kernels_are_still_read():
     blocks = packing.ggml_pack(packing.lifelike(2, 256), "iq3_s")
     np.testing.assert_array_equal(codec.unpack(blocks, "iq3_s"), packing.ggml_unpack(blocks, "iq3_s"))
     assert codec.unpack(np.array([[-3, 70000]], "<i4").view(np.uint8), "i32").tolist() == [[-3, 70000]]
+    with pytest.raises(UnsupportedError, match="can decode q8_k"):
+        codec.unpack(np.zeros((1, 292), np.uint8), "q8_k")

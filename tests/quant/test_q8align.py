@@ -3,7 +3,7 @@ import pytest
 
 from ggufsmith.quant import q8align
 from ggufsmith.quant.engine.paths import PATHS
-from ggufsmith.quant.errors import NonFiniteError, QuantError
+from ggufsmith.quant.errors import NonFiniteError, ShapeError
 from support.experts import q8align_by_index, rounded
 
 pytestmark = pytest.mark.kernels
@@ -100,12 +100,12 @@ def test_non_finite_values_are_reported(every_path, bad, place):
     [((3, 32), "even"), ((2, 3, 32), "even"), ((2, 48), "blocks of 32"), ((32,), "matrices")],
 )
 def test_wrong_shapes_are_refused(shape, message):
-    with pytest.raises(QuantError, match=message):
+    with pytest.raises(ShapeError, match=message):
         q8align.pack(np.zeros(shape, np.float32))
 
 
 def test_planes_of_the_wrong_size_are_refused():
-    with pytest.raises(QuantError, match="must have the shapes"):
+    with pytest.raises(ShapeError, match="must have the shapes"):
         q8align.pack_into(
             np.ones((4, 32), np.float32), np.empty((2, 32), np.int8), np.empty((4, 2), np.float32)
         )

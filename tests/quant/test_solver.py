@@ -7,8 +7,8 @@ import pytest
 from ggufsmith.quant import _feedback, codec
 from ggufsmith.quant.errors import NonFiniteError, RangeError
 from ggufsmith.quant.feedback.factoring import factor, typical
-from ggufsmith.quant.feedback.grids import GRIDS
 from ggufsmith.quant.feedback.solver import solve
+from ggufsmith.quant.formats import GRIDS
 from support import native
 
 pytestmark = pytest.mark.kernels

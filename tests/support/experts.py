@@ -3,8 +3,8 @@
 import gguf
 import numpy as np
 
-from ggufsmith.quant import q8align
-from ggufsmith.quant.engine.weights import Experts, pack_experts
+from ggufsmith.quant import codec, q8align
+from ggufsmith.quant.engine.weights import Experts, ExpertWeights
 
 TYPES = ("f16", "q8_0", "q4_0", "q8align")
 PARTS = ("gate", "up", "down")
@@ -19,6 +19,13 @@ def random_stacks(experts=5, width=96, hidden=64, seed=0):
         return (random.standard_normal((experts, rows, cols)) * sizes / cols**0.5).astype(np.float32)
 
     return stack(width, hidden), stack(width, hidden), stack(hidden, width)
+
+
+def pack_experts(values, type):
+    if type != q8align.NAME:
+        return ExpertWeights(type, values.shape, codec.pack(values, type))
+    data, scales = q8align.pack(values)
+    return ExpertWeights(type, values.shape, data.view(np.uint8), scales)
 
 
 def random_experts(type, **sizes):

@@ -36,15 +36,15 @@ def rounded_like_engine(inputs: Any, weight_type: str) -> Any:
         return inputs.bfloat16().float()
     if weight_type == "f16":
         return inputs.half().float()
-    block = 32 if weight_type == "q8align" else FORMATS[weight_type].block
+    block = FORMATS[weight_type].block
     width = 256 if block == 256 else 32
     if block == 1 or inputs.shape[-1] % width:
         return inputs
     blocks = inputs.reshape(-1, width)
     scales = blocks.abs().amax(1, keepdim=True) / 127
     levels = (blocks / scales.clamp_min(torch.finfo(scales.dtype).tiny)).round_()
-    # q8_0 keeps its scale in f16, so a huge activation overflows here as it does in the engine.
-    exact_scale = width == 256 or weight_type == "q8align"
+    # q8_0 keeps its scale in f16, so a huge activation overflows here as it does in llama.cpp.
+    exact_scale = width == 256 or FORMATS[weight_type].encoder == "engine"
     return levels.mul_(scales if exact_scale else scales.half().float()).view(inputs.shape)
 
 

@@ -19,10 +19,9 @@ from ggufsmith.base.context import Context
 from ggufsmith.base.progress import ProgressCallback
 from ggufsmith.base.sizes import parse_size
 from ggufsmith.commands.restore import shards
-from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError, UsageError
+from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError, UsageError, WeightError
 from ggufsmith.model import sharding
 from ggufsmith.quant import codec
-from ggufsmith.quant.errors import QuantError
 from ggufsmith.quant.formats import FLOAT_TYPES
 from ggufsmith.source import view_reading
 from ggufsmith.source.gguf_file import GgufFile, GgufTensor, open_gguf
@@ -131,7 +130,7 @@ def _type_of(view: View, tensors: Mapping[str, GgufTensor], dtype: str) -> str:
     values = view_reading.read_f32(view.reshape(1, -1), tensors)
     try:
         return dtype if np.array_equal(codec.unpack(codec.pack(values, dtype), dtype), values) else "f32"
-    except QuantError:
+    except WeightError:
         return "f32"
 
 

@@ -14,9 +14,8 @@ from ggufsmith.archs.view import View
 from ggufsmith.base import parallel, system
 from ggufsmith.base.progress import Progress, ProgressCallback
 from ggufsmith.base.scratch import Scratch
-from ggufsmith.errors import WeightError, reported_as
+from ggufsmith.errors import naming
 from ggufsmith.quant import codec, formats
-from ggufsmith.quant.errors import QuantError
 from ggufsmith.source import view_reading
 from ggufsmith.source.slabs import Slab, slabs
 from ggufsmith.source.stored import Stored
@@ -110,7 +109,7 @@ class ShardWriter:
         rows = scratch.empty((slab.rows[1] - slab.rows[0], row_bytes), np.uint8)
         for box, values in slab.read(entry.view, self._stored, scratch):
             start, stop = (formats.row_bytes(entry.type, column) for column in box[-1])
-            with reported_as(WeightError, QuantError, about=f"{entry.view.sources()[0]} cannot be restored"):
+            with naming(f"{entry.view.sources()[0]} cannot be restored"):
                 codec.pack_into(values, rows[:, start:stop], entry.type)
         position = offset + slab.rows[0] * row_bytes
         system.write_at(self._descriptor, rows, position)

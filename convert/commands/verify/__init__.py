@@ -20,10 +20,9 @@ from ggufsmith.commands.verify.verdict import Check, TensorCheck, Verification
 from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.model import sharding
 from ggufsmith.model.loading import Model, load_model
+from ggufsmith.quant.tensor_names import EMBEDDING, HEAD
 from ggufsmith.source.gguf_file import GgufFile, open_gguf
 from ggufsmith.vocab.vocabulary import PREFIX
-
-_HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
 
 
 def verify(
@@ -142,7 +141,7 @@ def load_like(
 def _trimmed_like(opened: GgufFile, model: Model) -> Model:
     """llama.cpp's converter drops the rows that only pad some embeddings, such as Gemma 3's."""
     tokens, kinds = opened.metadata.get(PREFIX + "tokens"), model.metadata.get(PREFIX + "token_type")
-    embedding = opened.tensors.get(_EMBEDDING)
+    embedding = opened.tensors.get(EMBEDDING)
     if not (isinstance(tokens, list) and isinstance(kinds, np.ndarray) and embedding):
         return model
     count = len(tokens)
@@ -153,16 +152,14 @@ def _trimmed_like(opened: GgufFile, model: Model) -> Model:
         metadata[key] = metadata[key][:count]
     for key in metadata.keys() & {f"{model.architecture}.vocab_size"}:
         metadata[key] = count
-    rows = {
-        name: model.tensors[name].slice(0, 0, count) for name in model.tensors.keys() & {_HEAD, _EMBEDDING}
-    }
+    rows = {name: model.tensors[name].slice(0, 0, count) for name in model.tensors.keys() & {HEAD, EMBEDDING}}
     return replace(model, metadata=metadata, tensors=model.tensors | rows)
 
 
 def paired(opened: GgufFile, views: Mapping[str, View]) -> tuple[list[Pair], tuple[str, ...]]:
-    if _HEAD in opened.tensors and _HEAD not in views and _EMBEDDING in views:
+    if HEAD in opened.tensors and HEAD not in views and EMBEDDING in views:
         # A tied head may be stored twice.
-        views = {**views, _HEAD: views[_EMBEDDING]}
+        views = {**views, HEAD: views[EMBEDDING]}
     pairs = []
     problems = [f"{name} is missing from the file" for name in views if name not in opened.tensors]
     for name, tensor in opened.tensors.items():

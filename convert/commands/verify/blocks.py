@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.commands.verify import bounds
-from ggufsmith.commands.verify.bounds import RUN, Grid, Rounding
-from ggufsmith.quant import codec, formats, q8align
-from ggufsmith.quant.errors import QuantError
+from ggufsmith.commands.verify.bounds import RUN, Rounding
+from ggufsmith.errors import UsageError, WeightError
+from ggufsmith.quant import codec, formats, lines, q8align
+from ggufsmith.quant.formats import FORMATS, Levels
 
 # Source weights this close, against their block's peak, may have been in either order when they were packed.
 _TIE = 2.0**-7
@@ -39,23 +40,24 @@ class Tally:
 
 def compare_blocks(blocks: NDArray[np.uint8], type: str, source: NDArray[Any], rounding: Rounding) -> Tally:
     """Blocks of any ggml type against the matrix that they were packed from."""
-    if type in bounds.FLOAT_ERRORS:
-        return _compare_floats(blocks, type, source)
-    if type in bounds.TERNARY_TYPES and _repacks_to(blocks, type, source):
+    entry = FORMATS[type]
+    if entry.float_error:
+        return _compare_floats(blocks, type, source, entry.float_error)
+    if entry.ternary and _repacks_to(blocks, type, source):
         # Three levels leave so large an error that every block would have to be examined.
         return _tally(codec.compare(blocks, type, source), [], RUN)
-    if type not in formats.KERNEL_TYPES:
-        return _compare_decoded(codec.unpack(blocks, type), type, source, rounding)
-    sums = codec.compare(blocks, type, source)
-    block = formats.FORMATS[type].block
-    if rounding is Rounding.ERROR_FEEDBACK:
+    if entry.encoder != "pack":
+        return _compare_decoded(codec.unpack(blocks, type), type, source)
+    sums, block = codec.compare(blocks, type, source), entry.block
+    if rounding is Rounding.ERROR_FEEDBACK or entry.levels is None:
         return _tally(sums, _wild_blocks(sums, block), block)
-    suspects = _suspects(sums, bounds.GRIDS[type], block)
+    suspects = _suspects(sums, entry.levels, block)
     if suspects.size:
+        weighted = rounding is Rounding.IMPORTANCE and entry.uses_importance
         rows, places = np.divmod(suspects, source.shape[1] // block)
-        chosen = blocks.reshape(len(blocks), -1, formats.FORMATS[type].block_bytes)[rows, places]
+        chosen = blocks.reshape(len(blocks), -1, entry.block_bytes)[rows, places]
         original = _blocks_of(source, suspects, block)
-        suspects = suspects[~_acquitted(codec.unpack(chosen, type), type, original, rounding)]
+        suspects = suspects[~_acquitted(codec.unpack(chosen, type), type, entry.levels, original, weighted)]
     return _tally(sums, suspects, block)
 
 
@@ -64,7 +66,7 @@ def compare_planes(values: NDArray[np.int8], scales: NDArray[np.float32], source
     try:
         packed_values, packed_scales = q8align.pack(source)
         same = _same_bytes(values, packed_values) and _same_bytes(scales, packed_scales)
-    except QuantError:
+    except WeightError:
         same = False
     if same:
         # Decoding is the slow part, and now only the reported error needs it.
@@ -77,25 +79,23 @@ def compare_planes(values: NDArray[np.int8], scales: NDArray[np.float32], source
     torn = (corners[..., 0, :] != corners[..., 1, :]).transpose(0, 2, 1).reshape(len(scales), -1)
     decoded = q8align.unpack(values, scales)
     decoded.reshape(*torn.shape, RUN)[torn] = np.nan
-    return _compare_decoded(decoded, q8align.NAME, source, Rounding.NEAREST)
+    return _compare_decoded(decoded, q8align.NAME, source)
 
 
 def own_error(source: NDArray[Any], type: str) -> NDArray[np.float64]:
     """The squared error of each row under our own encoder, or zeros if it cannot pack them."""
     try:
-        if type == q8align.NAME:
-            decoded = q8align.unpack(*q8align.pack(np.repeat(source, 2, axis=0)))[::2]
-        else:
-            decoded = codec.unpack(codec.pack(source, type), type)
-    except QuantError:
+        return _row_energy(lines.round_trip(source, type) - codec.to_f32(source))
+    except (UsageError, WeightError):
         return np.zeros(len(source))
-    return _row_energy(decoded - codec.to_f32(source))
 
 
-def _compare_floats(blocks: NDArray[np.uint8], type: str, source: NDArray[Any]) -> Tally:
+def _compare_floats(
+    blocks: NDArray[np.uint8], type: str, source: NDArray[Any], error: tuple[float, float]
+) -> Tally:
     # Storing a source in its own type, or a narrow one in f32, loses nothing.
     exact = codec.float_type(source) != "f32" and type in ("f32", codec.float_type(source))
-    relative, absolute = (0.0, 0.0) if exact else bounds.FLOAT_ERRORS[type]
+    relative, absolute = (0.0, 0.0) if exact else error
     if spare := -source.shape[1] % RUN:
         source = np.pad(source, ((0, 0), (0, spare)))
         blocks = np.pad(blocks, ((0, 0), (0, formats.row_bytes(type, spare))))
@@ -105,26 +105,24 @@ def _compare_floats(blocks: NDArray[np.uint8], type: str, source: NDArray[Any]) 
     return _tally(sums, np.flatnonzero(~(sums[0] <= limit)), RUN)
 
 
-def _compare_decoded(
-    decoded: NDArray[np.float32], type: str, source: NDArray[Any], rounding: Rounding
-) -> Tally:
-    block = RUN if type == q8align.NAME else max(RUN, formats.FORMATS[type].block)
+def _compare_decoded(decoded: NDArray[np.float32], type: str, source: NDArray[Any]) -> Tally:
+    block, levels = max(RUN, FORMATS[type].block), FORMATS[type].levels
     if spare := -source.shape[1] % block:
         decoded, source = (np.pad(array, ((0, 0), (0, spare))) for array in (decoded, source))
     sums = codec.compare(decoded.view(np.uint8), "f32", source)
-    if type not in bounds.GRIDS:
+    if levels is None:
         return _tally(sums, _wild_blocks(sums, block), block)
-    suspects = _suspects(sums, bounds.GRIDS[type], block)
+    suspects = _suspects(sums, levels, block)
     if suspects.size:
         chosen, original = (_blocks_of(array, suspects, block) for array in (decoded, source))
-        suspects = suspects[~_acquitted(chosen, type, original, Rounding.NEAREST)]
+        suspects = suspects[~_acquitted(chosen, type, levels, original, weighted=False)]
     return _tally(sums, suspects, block)
 
 
-def _suspects(sums: NDArray[np.float32], grid: Grid, block: int) -> NDArray[np.intp]:
+def _suspects(sums: NDArray[np.float32], levels: Levels, block: int) -> NDArray[np.intp]:
     """The blocks that hold a run with more than an ordinary error, or with a NaN."""
     error, energy, peak = sums
-    return _blocks_with(~(error <= bounds.ORDINARY_RUN.of(grid, peak * peak, energy)), block)
+    return _blocks_with(~(error <= bounds.ORDINARY_RUN.of(levels, peak * peak, energy)), block)
 
 
 def _wild_blocks(sums: NDArray[np.float32], block: int) -> NDArray[np.intp]:
@@ -145,21 +143,21 @@ def _blocks_of(matrix: NDArray[Any], numbers: NDArray[np.intp], block: int) -> N
 
 
 def _acquitted(
-    decoded: NDArray[np.float32], type: str, source: NDArray[np.float32], rounding: Rounding
+    decoded: NDArray[np.float32], type: str, levels: Levels, source: NDArray[np.float32], weighted: bool
 ) -> NDArray[np.bool_]:
     """Which suspect blocks, one to a row, an honest encoder could have written."""
-    grid = bounds.GRIDS[type]
     error = _row_energy(decoded - source)
     peaks = np.abs(source).reshape(len(source), -1, RUN).max(axis=2)
     sums = _row_energy(peaks), _row_energy(source), source.shape[1]
     # No importance makes an encoder give up every weight, so a block of zeros gets no such allowance.
     blank = np.asarray(~decoded.any(axis=1))
-    plain, weighted = (bounds.block_limit(type, how, *sums) for how in (Rounding.NEAREST, rounding))
-    passed: NDArray[np.bool_] = error <= np.where(blank, plain, weighted)
+    plain, allowed = (bounds.block_limit(levels, how, *sums) for how in (False, weighted))
+    passed: NDArray[np.bool_] = error <= np.where(blank, plain, allowed)
     if (rest := np.flatnonzero(~passed)).size:
         margin = np.where(blank[rest], 1, bounds.OWN_ENCODING_MARGIN**2)
         passed[rest] = error[rest] <= margin * own_error(source[rest], type)
-    return passed & _in_order(decoded, source, grid.shared, peaks.max(axis=1) * min(_TIE, 0.25 / grid.steps))
+    tie = peaks.max(axis=1) * min(_TIE, 0.25 / levels.steps)
+    return passed & _in_order(decoded, source, levels.shared, tie)
 
 
 def _in_order(
@@ -180,7 +178,7 @@ def _row_energy(rows: NDArray[np.float32]) -> NDArray[np.float64]:
 def _repacks_to(blocks: NDArray[np.uint8], type: str, source: NDArray[Any]) -> bool:
     try:
         return np.array_equal(blocks, codec.pack(source, type))
-    except QuantError:
+    except WeightError:
         return False
 
 

@@ -17,9 +17,9 @@ from ggufsmith.commands.verify import blocks, bounds
 from ggufsmith.commands.verify.blocks import Tally
 from ggufsmith.commands.verify.bounds import Rounding
 from ggufsmith.commands.verify.verdict import TensorCheck
-from ggufsmith.errors import UnsupportedError, reported_as
+from ggufsmith.errors import naming
 from ggufsmith.quant import codec, formats
-from ggufsmith.quant.errors import QuantError
+from ggufsmith.quant.tensor_names import is_routed
 from ggufsmith.source import view_reading
 from ggufsmith.source.gguf_tensors import GgufTensor, Q8AlignTensor
 from ggufsmith.source.slabs import Slab, matrix_count, slabs
@@ -82,7 +82,7 @@ class WeightComparison:
         tally = Tally()
         for box, source in slab.read(pair.view, self._stored, scratch):
             start, stop = box[-1]
-            with np.errstate(all="ignore"), reported_as(UnsupportedError, QuantError, about=pair.name):
+            with np.errstate(all="ignore"), naming(pair.name):
                 if isinstance(tensor, Q8AlignTensor):
                     values, scales = (_band(plane, start, stop, tensor.shape[-1]) for plane in planes)
                     found = blocks.compare_planes(values, scales, source)
@@ -128,7 +128,7 @@ class WeightComparison:
 
     def _describe(self, pair: Pair, matrix: int) -> str:
         tally, type = pair.tallies[matrix], pair.tensor.type
-        noun = "expert" if "_exps." in pair.name else "matrix"
+        noun = "expert" if is_routed(pair.name) else "matrix"
         where = pair.name if len(pair.tallies) == 1 else f"{pair.name}, {noun} {matrix}"
         error = _relative_error(tally)
         if error > 0.5 and len(pair.tallies) > 1 and (other := self._lookalike(pair, matrix)) is not None:

@@ -15,7 +15,7 @@ from ggufsmith.gguf_io.header.values import Metadata, MetaValue
 from ggufsmith.quant import formats
 
 _FIRST_READ = 1 << 16
-_TYPES_BY_ID = {format.ggml_id: format for format in formats.FORMATS.values()}
+_TYPES_BY_ID = {number: formats.FORMATS[name] for name, number in formats.GGML_IDS.items()}
 
 
 class _DamageError(Exception):

@@ -93,5 +93,5 @@ def _placement(info: TensorInfo, order: ByteOrder) -> bytes:
     axes = len(info.shape)
     if axes > structure.MAX_DIMENSIONS:
         raise ValueError(f"it has {axes} axes, and ggml allows {structure.MAX_DIMENSIONS}")
-    type_id = formats.FORMATS[info.type].ggml_id
+    type_id = formats.GGML_IDS[info.type]
     return struct.pack(f"{order}I{axes}QIQ", axes, *reversed(info.shape), type_id, info.offset)

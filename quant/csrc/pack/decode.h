@@ -55,9 +55,8 @@ KERNEL void decode_q8_0(const uint8_t *from, ptrdiff_t count, char *to) {
         expand(from + 2, 32, 0, load_half(from), NO_OFFSET, to);
 }
 
-/* q4_0, q4_1, q5_0 and q5_1: d, then an offset or not, then fifth bits or not, then a 4-bit plane. */
 INLINE void decode_small(const uint8_t *from, ptrdiff_t count, char *to, int bits, int has_offset) {
-    const int fifth_bits = has_offset ? 4 : 2, plane = fifth_bits + (bits == 5 ? 4 : 0);
+    const int fifth_bits = small_fifth_bits_at(has_offset), plane = small_plane_at(bits, has_offset);
     for (; count > 0; count--, from += plane + 16, to += 4 * 32) {
         const float scale = load_half(from), offset = has_offset ? load_half(from + 2) : NO_OFFSET;
         for (int i = 0; i < 32; i += LANES) {

@@ -56,9 +56,7 @@ KERNEL int encode_q4_0_keeping_grid(const Run *run) {
         vf_store_f16(scales, scale);
         for (int i = 0; i < LANES; i++) {
             if (!(kept >> i & 1)) continue;
-            uint8_t *block = run->to + (group * LANES + i) * 18;
-            store_u16(block, scales[i]);
-            put_plane(block + 2, codes + 32 * i, 16, 2, 0);
+            put_small(run->to + (group * LANES + i) * 18, scales[i], 0, codes + 32 * i, 4, 0);
         }
     }
     return faults;

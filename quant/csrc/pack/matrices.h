@@ -6,6 +6,8 @@ typedef struct {
     int weights, bytes;
     Encoder encode;
     void (*decode)(const uint8_t *from, ptrdiff_t count, char *to);
+    /* Lays out one block whose codes were chosen elsewhere. Null if error feedback has no such type. */
+    void (*put)(uint8_t *block, const SuperScales *s, const uint8_t *codes);
 } Codec;
 
 /* A part of a matrix copied to f32, small enough to stay in the first-level cache. */

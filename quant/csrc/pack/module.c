@@ -137,6 +137,27 @@ static PyObject *compare(PyObject *module, PyObject *args) {
     return release(&held, Py_NewRef(Py_None));
 }
 
+static PyObject *lay_out(PyObject *module, PyObject *args) {
+    (void)module;
+    PyObject *scales, *codes, *blocks;
+    int type, weights, bytes, done;
+    if (!PyArg_ParseTuple(args, "OOOi", &scales, &codes, &blocks, &type)) return NULL;
+    if (!require(usable[0]->block_size(type, &weights, &bytes), "no kernels for this type")) return NULL;
+    Held held = {.count = 0};
+    const Py_buffer *heads, *from, *to;
+    if (!(heads = hold(&held, scales, PyBUF_C_CONTIGUOUS, 1, sizeof(SuperScales))) ||
+        !(from = hold(&held, codes, PyBUF_C_CONTIGUOUS, 2, 1)) ||
+        !(to = hold(&held, blocks, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE, 2, 1)) ||
+        !require(from->len == heads->shape[0] * weights && to->len == heads->shape[0] * bytes,
+                 "the scales, codes and blocks disagree in size")) {
+        return release(&held, NULL);
+    }
+    Py_BEGIN_ALLOW_THREADS
+    done = usable[0]->lay_out(type, heads->buf, from->buf, heads->shape[0], to->buf);
+    Py_END_ALLOW_THREADS
+    return release(&held, require(done, "this type is not laid out from codes") ? Py_NewRef(Py_None) : NULL);
+}
+
 static PyObject *paths(PyObject *module, PyObject *nothing) {
     (void)module, (void)nothing;
     return usable_count == 1 ? Py_BuildValue("(s)", usable[0]->name)
@@ -147,6 +168,7 @@ static PyMethodDef methods[] = {
     {"pack", pack, METH_VARARGS, NULL},
     {"unpack", unpack, METH_VARARGS, NULL},
     {"compare", compare, METH_VARARGS, NULL},
+    {"lay_out", lay_out, METH_VARARGS, NULL},
     {"paths", paths, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

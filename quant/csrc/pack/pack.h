@@ -35,6 +35,8 @@ typedef struct {
     /* `sums` is [3][rows][cols / 32]: the squared error, the source's sum of squares, its largest magnitude.
      */
     void (*compare)(const Matrix *source, const Blocks *blocks, float *sums);
+    /* From a SuperScales for each block and a code for each weight. Returns 0 for a type that has no `put`. */
+    int (*lay_out)(int type, const char *scales, const uint8_t *codes, ptrdiff_t count, uint8_t *to);
 } Kernels;
 
 extern const Kernels portable_kernels, avx2_kernels, neon_kernels;

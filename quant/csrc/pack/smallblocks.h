@@ -31,11 +31,10 @@ KERNEL int search_small_blocks(const Run *run, ptrdiff_t group, const Search *se
     return 0;
 }
 
-/* The layouts are those that decode_small reads. */
 KERNEL int encode_small(const Run *run, const Search *search) {
     const int has_offset = search->levels.kind == AFFINE,
-              five_bits = search->levels.highest - search->levels.lowest == 31;
-    const int fifth_bits = has_offset ? 4 : 2, plane = fifth_bits + (five_bits ? 4 : 0), bytes = plane + 16;
+              bits = search->levels.highest - search->levels.lowest == 31 ? 5 : 4;
+    const int bytes = small_plane_at(bits, has_offset) + 16;
     int faults = 0;
     for (ptrdiff_t group = 0; group < run->groups; group++) {
         Fit fit;
@@ -48,10 +47,7 @@ KERNEL int encode_small(const Run *run, const Search *search) {
         vf_store_f16(offsets, fit.offset);
         for (int i = 0; i < LANES; i++) {
             uint8_t *block = run->to + (group * LANES + i) * bytes;
-            store_u16(block, scales[i]);
-            if (has_offset) store_u16(block + 2, offsets[i]);
-            if (five_bits) put_fifth_bits(block + fifth_bits, codes + 32 * i);
-            put_plane(block + plane, codes + 32 * i, 16, 2, 0);
+            put_small(block, scales[i], offsets[i], codes + 32 * i, bits, has_offset);
         }
     }
     return faults;
