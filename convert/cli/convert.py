@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--pre-tokenizer",
         metavar="NAME",
-        help="llama.cpp's name for the splitter, instead of the derived one",
+        help="llama.cpp's name for the pre-tokenizer, instead of the derived one",
     )
     add("--no-mtp", "--no-nextn", dest="mtp", action="store_false", help="drop multi-token-prediction layers")
 

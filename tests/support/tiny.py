@@ -33,7 +33,7 @@ def _root():
 
 
 def tokenizer():
-    """Byte-level BPE with GPT-2's splitter: three special tokens, the bytes, and some words."""
+    """Byte-level BPE with GPT-2's pre-tokenizer: three special tokens, the bytes, and some words."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 

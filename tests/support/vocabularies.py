@@ -47,7 +47,7 @@ def _trained_bpe(by_digit):
 
 
 def bpe(*steps, ignore_merges=False, by_digit=False):
-    """Trained on unsplit text, so its merges cross every boundary and a wrong splitter changes the ids."""
+    """Trained on unsplit text, so merges cross every boundary and a wrong pre-tokenizer changes ids."""
     tokenizer = Tokenizer.from_str(_trained_bpe(by_digit))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(steps)) if steps else byte_level(use_regex=True)
     tokenizer.model.ignore_merges = ignore_merges
@@ -125,12 +125,12 @@ class Converted:
         return llama.tokenize(self.path, text)
 
     def framed_ids(self, text):
-        """With whatever the engine puts before a prompt."""
+        """With whatever llama.cpp puts before a prompt."""
         done = llama.run("llama-tokenize", "-m", self.path, "-p", text, "--ids", "--log-disable")
         return json.loads(done.stdout.splitlines()[-1])
 
     def stops(self):
-        """The tokens on which the engine says that it ends generation."""
+        """The tokens on which llama.cpp says that it ends generation."""
         done = llama.run("llama-tokenize", "-m", self.path, "-p", "a")
         assert done.returncode == 0, done.stderr[-2000:]
         return {self.tokens[int(number)] for number in re.findall(r"EOG token\s*= (\d+)", done.stderr)}

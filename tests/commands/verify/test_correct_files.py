@@ -193,7 +193,7 @@ def test_a_pre_tokenizer_that_is_unknown_or_only_regroups_spaces_warns(tmp_path,
     assert repr(name) in assert_passes(later, source).notes[0]
 
 
-def test_a_splitter_that_needs_the_override_gets_it_from_the_file(tmp_path):
+def test_a_pre_tokenizer_that_needs_the_override_gets_it_from_the_file(tmp_path):
     source = shutil.copytree(tiny.checkpoint("llama"), tmp_path / "source")
     tokenizer = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))
     split = {"type": "Split", "pattern": {"Regex": "q+"}, "behavior": "Isolated", "invert": False}
