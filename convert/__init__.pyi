@@ -2,7 +2,8 @@ from .base.progress import Progress
 from .calibration.coverage import ExpertCoverage
 from .commands.calibrate import Calibration, calibrate
 from .commands.convert import convert, plan
-from .commands.edit import EditResult, MetadataChange, edit
+from .commands.edit import EditResult, edit
+from .commands.edit.changes import MetadataChange
 from .commands.estimate import estimate
 from .commands.estimate.estimates import Estimate, RankMatrix, Sharding, SizeEstimate
 from .commands.evaluate import evaluate

@@ -26,11 +26,12 @@ READERS = ("safetensors", "gguf", "config")
 def reader_for(name: str, folder: Path) -> Callable[[bytes], None]:
     with atheris.instrument_imports(include=["ggufsmith"]):
         from ggufsmith.archs import registry
+        from ggufsmith.base.context import Context
         from ggufsmith.base.scratch import Scratch
         from ggufsmith.errors import GgufsmithError
         from ggufsmith.gguf_io.header import encode_header
         from ggufsmith.model.loading import declared_model
-        from ggufsmith.source.checkpoint import open_checkpoint
+        from ggufsmith.source.checkpoint import SourceOptions, open_checkpoint
         from ggufsmith.source.elements import row_count
         from ggufsmith.source.gguf_file import open_gguf
         from ggufsmith.source.stored import Stored
@@ -53,7 +54,7 @@ def reader_for(name: str, folder: Path) -> Callable[[bytes], None]:
                 "__metadata__"
             ]
         (folder / "config.json").write_text(json.dumps(config))
-        read_some(open_checkpoint(folder, notes=[]).tensors)
+        read_some(open_checkpoint(folder, SourceOptions(), Context()).tensors)
 
     def gguf(data: bytes) -> None:
         (folder / "model.gguf").write_bytes(data)
@@ -61,7 +62,7 @@ def reader_for(name: str, folder: Path) -> Callable[[bytes], None]:
 
     def config(data: bytes) -> None:
         (folder / "config.json").write_bytes(data)
-        settings = open_checkpoint(folder, weights=False, notes=[]).config
+        settings = open_checkpoint(folder, SourceOptions(), Context(), weights=False).config
         declared = declared_model(settings, None)
         encode_header(declared.metadata, [])
         shapes = {leaf.name: leaf.shape for view in declared.tensors.values() for leaf in view.leaves()}

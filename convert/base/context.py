@@ -1,24 +1,30 @@
 """What every step of a job shares: where its notes and progress go, and how many threads it may use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from ggufsmith.base import system
+from ggufsmith.base.options import OptionGroup
 from ggufsmith.base.progress import Progress, ProgressCallback
-from ggufsmith.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Context:
+class RunOptions(OptionGroup):
     threads: int | None = None
     progress: ProgressCallback | None = None
     on_note: Callable[[str], None] | None = None
+
+    def problems(self) -> Iterator[str]:
+        return self.at_least(threads=1)
+
+    def start(self) -> "Context":
+        return Context(threads=self.threads, progress=self.progress, on_note=self.on_note)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context(RunOptions):
     # Warnings for the user, each once.
     notes: list[str] = field(default_factory=list, init=False)
-
-    def __post_init__(self) -> None:
-        if self.threads is not None and not (isinstance(self.threads, int) and self.threads >= 1):
-            raise UsageError(f"--threads must be a whole number of at least 1, not {self.threads!r}.")
 
     @property
     def thread_count(self) -> int:

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.archs.view import Derived, Joined, Mapped, Source, View
-from ggufsmith.planning.tensor_types import protected_types
 from ggufsmith.quant.tensor_names import is_routed
 from ggufsmith.runner.products import Listener
 from ggufsmith.runner.skeleton import Skeleton
@@ -27,7 +26,7 @@ class Feed(NamedTuple):
 class Wiring:
     def __init__(self, skeleton: Skeleton) -> None:
         self._skeleton = skeleton
-        self._protected = protected_types(skeleton.model)
+        self._protected = skeleton.model.protected_types()
         self._columns: dict[str, NDArray[np.intp] | None] = {}
         self._rows: dict[str, NDArray[np.intp]] = {}
 

@@ -8,20 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from ggufsmith.base import atomic
-from ggufsmith.base.progress import Progress
 from ggufsmith.calibration.coverage import Tally
 from ggufsmith.calibration.guides import COUPLED_ROWS, Guide, guided_hessian
 from ggufsmith.calibration.matrix_inputs import Wiring
-from ggufsmith.calibration.session import Session, require_memory, streaming
+from ggufsmith.calibration.session import Session
 from ggufsmith.calibration.solving import Blocks, Job, Rows, run_job
 from ggufsmith.calibration.statistics import Statistic, layer_statistics
 from ggufsmith.calibration.store import BlockFiles, Journal, Survey, locked_store
-from ggufsmith.planning.tensor_types import model_count
 from ggufsmith.quant.feedback.factoring import factor
 from ggufsmith.quant.feedback.grids import Floats
 from ggufsmith.quant.formats import GRIDS
 from ggufsmith.quant.tensor_names import EMBEDDING, is_routed, layer_of
 from ggufsmith.runner.layer_stream import LayerStream
+from ggufsmith.runner.memory import streaming
 from ggufsmith.source import view_reading
 
 SolveMap = Callable[[Callable[[Job], list[Blocks]], Iterable[Job]], Iterable[list[Blocks]]]
@@ -42,19 +41,18 @@ def round_model(
         layers[layer_of(name)] += [(name, kind) for kind in wanted[name]]
     blocks = BlockFiles(folder, layers, {name: view.shape for name, view in model.tensors.items()})
     fingerprint = session.fingerprint(session.settings.expert_coverage, wanted)
-    require_memory(skeleton, session.ids.size, hessians=True)
 
     with locked_store(folder) as store:
-        journal, results = store.resume(fingerprint, blocks, skeleton.device, session.notes)
+        journal, results = store.resume(fingerprint, blocks, skeleton.device, session.ctx)
         # The output is written while the blocks are still here.
         atomic.require_space(folder / "blocks", sum(blocks.sizes[journal.layers :]) + sum(blocks.sizes))
         survey = session.survey(store)
-        with streaming(skeleton, session.ids, session.threads, hessians=True) as stream:
+        with streaming(skeleton, session.ids, session.ctx, hessians=True) as stream:
             stream.next_layer, stream.results = journal.layers, results or stream.results
             jobs = _Jobs(stream, wanted, session.settings.expert_coverage, survey)
             for layer in range(journal.layers, stages):
-                session.report(Progress("calibrating", layer, stages, "layers"))
-                tally = Tally(model_count(model, "expert_count"))
+                session.ctx.report("calibrating", layer, stages, "layers")
+                tally = Tally(model.count("expert_count"))
                 work = jobs.of_next_layer(store.guides(layer) if layer < stages - 1 else {}, tally)
                 blocks.write_layer(
                     layer, _recorded((solve_map or stream.workers.map)(run_job, work), journal)
@@ -62,7 +60,7 @@ def round_model(
                 journal.layers = layer + 1
                 journal.coverage += tally.result(layer)
                 store.commit(journal, stream.results)
-    session.report(Progress("calibrating", stages, stages, "layers"))
+    session.ctx.report("calibrating", stages, stages, "layers")
     return journal, blocks
 
 

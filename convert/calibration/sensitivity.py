@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ggufsmith.base.progress import Progress, ProgressCallback
+from ggufsmith.base.context import Context
 from ggufsmith.calibration.backward import Backward, Traces
 from ggufsmith.calibration.costs import coupling_gain, type_costs
 from ggufsmith.calibration.guides import Guide, guide_for, weighted_inputs
@@ -46,11 +46,11 @@ class Surveyor:
         self._wiring = Wiring(stream.skeleton)
         self._tokens = sum(batch.numel() for batch in stream.batches)
 
-    def run(self, survey: Survey, report: ProgressCallback) -> None:
+    def run(self, survey: Survey, ctx: Context) -> None:
         layers = len(self._stream.skeleton.layers)
         backward = Backward(self._stream, self._store.folder)
         for layer in range(layers):
-            report(Progress("measuring sensitivity", layer, 2 * layers, "layers"))
+            ctx.report("measuring sensitivity", layer, 2 * layers, "layers")
             backward.climb()
         head = backward.turn()
         at_head = weighted_inputs(_array(head.inputs), _array(head.gradients))
@@ -62,7 +62,7 @@ class Surveyor:
             pooled = sorted({name for digest in digests for name in digest})
             costs = self._stream.workers.map(functools.partial(self._pooled, digests), pooled)
             survey.costs |= dict(zip(pooled, costs, strict=True))
-            report(Progress("measuring sensitivity", 2 * layers - layer, 2 * layers, "layers"))
+            ctx.report("measuring sensitivity", 2 * layers - layer, 2 * layers, "layers")
         self._ends(survey, at_head, _array(backward.embedding_gradient()))
 
     def _by_tensor(self, traces: Traces) -> Iterator[tuple[str, Floats, Floats]]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ggufsmith.base import atomic, system
+from ggufsmith.base.context import Context
 from ggufsmith.calibration.coverage import ExpertCoverage
 from ggufsmith.calibration.guides import Guide
 from ggufsmith.calibration.solving import Blocks
@@ -90,7 +91,7 @@ class Store:
         return None
 
     def resume(
-        self, fingerprint: str, blocks: "BlockFiles", device: Any, notes: list[str]
+        self, fingerprint: str, blocks: "BlockFiles", device: Any, ctx: Context
     ) -> tuple[Journal, Any]:
         """The journal of an earlier run of this very job, and its last layer's results. Or a fresh start."""
         try:
@@ -102,11 +103,12 @@ class Store:
                 journal = replace(Journal(**fields), coverage=coverage)
                 blocks.check_finished(journal.layers)
                 results = load_tensors(self._hidden(journal.layers), device)
-                notes.append(f"calibration resumed after {min(journal.layers, len(blocks.sizes) - 1)} layers")
+                ctx.note(f"calibration resumed after {min(journal.layers, len(blocks.sizes) - 1)} layers")
                 return journal, results
-            notes += [_CHANGED] if fields else []
+            if fields:
+                ctx.note(_CHANGED)
         except (ValueError, TypeError, KeyError, OSError, OutputError):
-            notes.append(f"calibration starts afresh: the files in {self.folder} are damaged")
+            ctx.note(f"calibration starts afresh: the files in {self.folder} are damaged")
         self.delete("journal.json", "hidden-*.pt", "layer-*.blocks")
         return Journal(fingerprint), None
 

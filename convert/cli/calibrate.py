@@ -2,11 +2,11 @@
 
 import argparse
 import dataclasses
-import inspect
 import statistics
 
-from ggufsmith.calibration.settings import COVERAGES, DEFAULT_CONTEXT, DEFAULT_TOKENS
-from ggufsmith.cli import console
+from ggufsmith.calibration.settings import COVERAGES
+from ggufsmith.cli import console, shared_flags
+from ggufsmith.runner.options import DEFAULT_CONTEXT, DEFAULT_TOKENS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=DEFAULT_CONTEXT,
         metavar="N",
-        help="tokens a chunk (default: %(default)s)",
+        help="tokens per chunk (default: %(default)s)",
     )
     add(
         "--expert-coverage",
@@ -35,23 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="give an expert its routed tokens, all tokens, or more only while it is starved (the default)",
     )
     add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
-    add("--threads", type=int, metavar="N", help="default: every core that the process may use")
-    add("--lora", metavar="DIR", help="merge this PEFT adapter first")
-    add("--revision", help="the hub's branch, tag or commit")
-    add("--remote", action="store_true", help="read the weights from the hub, with no copy on disk")
-    add("--pre-tokenizer", metavar="NAME", help="as for a conversion")
     add("--json", action="store_true", help="print the report as JSON, with every expert's tokens")
+    shared_flags.add_threads_argument(parser)
+    shared_flags.add_source_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from ggufsmith.commands.calibrate import calibrate
 
-    parameters = inspect.signature(calibrate).parameters.keys() - {"source"}
-    with console.progress_bar() as progress:
-        options = {name: value for name, value in vars(args).items() if name in parameters}
-        result = calibrate(args.source, args.outfile, progress=progress, **options)
-    for note in result.notes:
-        console.warn(note)
+    result = shared_flags.call(calibrate, args, dest=args.outfile)
     if args.json:
         console.say_json(dataclasses.asdict(result))
         return 0
@@ -69,6 +61,6 @@ def run(args: argparse.Namespace) -> int:
             )
             for layer in result.coverage
         ]
-        console.say(f"Tokens an expert:\n{console.table(header, rows)}\n")
+        console.say(f"Tokens per expert:\n{console.table(header, rows)}\n")
     console.say(f"Wrote {result.path}: {len(result.tensors)} tensors from {result.tokens:,} tokens")
     return 0

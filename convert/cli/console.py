@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+from ggufsmith.base import wording
 from ggufsmith.base.progress import Progress, ProgressCallback
 from ggufsmith.base.sizes import format_size as size
 
@@ -50,15 +51,7 @@ def say_json(value: Any) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Aligned columns. One whose cells all start with a digit is aligned to the right."""
-    body = [[printable(str(cell), keep="") for cell in row] for row in rows]
-    columns = []
-    for index, title in enumerate(header):
-        cells = [row[index] for row in body]
-        width = max(map(len, [title, *cells]))
-        numeric = all(cell[:1].isdigit() or cell in ("", "-") for cell in cells)
-        columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in (title, *cells)])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+    return wording.table(header, ([printable(str(cell), keep="") for cell in row] for row in rows))
 
 
 @contextmanager

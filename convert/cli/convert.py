@@ -1,7 +1,6 @@
 """`convert_hf_to_gguf`, which takes the flags of llama.cpp's script of that name, and more."""
 
 import argparse
-import dataclasses
 
 from ggufsmith.cli import console, reports, shared_flags
 from ggufsmith.errors import UnsupportedError, UsageError
@@ -36,27 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="auto (the default), f32, f16, bf16, q8_0, q4_0, q8align, or a llama-quantize name such as "
         "q4_k_m or iq4_xs; several, with commas, are written from one read",
     )
-    add(
-        "--dry-run",
-        action="store_true",
-        help="print each tensor's type and the exact size, and write nothing",
-    )
     add("--verify", action="store_true", help="compare the finished file with its source")
-    add("--verbose", action="store_true", help="list the tensors too")
     add("--print-supported-models", action="store_true", help="list the architectures and stop")
-
-    add = parser.add_argument_group("source").add_argument
-    add("--lora", metavar="DIR", help="merge this PEFT adapter")
-    add("--remote", action="store_true", help="stream from the hub, with no copy of the weights on disk")
-    add("--revision", metavar="REV", help="the hub's branch, tag or commit")
-    add(
-        "--pre-tokenizer",
-        metavar="NAME",
-        help="llama.cpp's name for the pre-tokenizer, instead of the derived one",
-    )
     add("--no-mtp", "--no-nextn", dest="mtp", action="store_false", help="drop multi-token-prediction layers")
 
-    shared_flags.add_type_arguments(parser)
+    shared_flags.add_source_arguments(parser)
+    shared_flags.add_file_arguments(parser)
 
     add = parser.add_argument_group("calibration").add_argument
     add("--calibration", metavar="TEXT", help="round with error feedback, on plain text or JSON Lines")
@@ -75,18 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model-name", metavar="NAME", help="the value of general.name")
     add("--metadata", metavar="FILE", help="a JSON file that overrides the model card")
     add("--vocab-only", action="store_true", help="write the vocabulary and no tensors")
-    add("--split-max-tensors", type=int, default=0, metavar="N", help="split after this many tensors")
-    add("--split-max-size", default="0", metavar="SIZE", help="split at this size, such as 50G")
     add("--no-tensor-first-split", action="store_true", help="keep the first split for metadata alone")
     add("--bigendian", action="store_true", help="write for a big-endian machine (f32 and f16 only)")
     add("--fuse-gate-up-exps", action="store_true", help="store the experts' gate and up as one tensor")
-    add("--tp", type=int, default=1, metavar="N", help="write a file a rank, for tensor parallelism")
+    add("--tp", type=int, default=1, metavar="N", help="write one file per rank, for tensor parallelism")
     add("--ep", type=int, default=1, metavar="M", help="the same for expert parallelism")
-
-    add = parser.add_argument_group("resources").add_argument
-    add("--threads", type=int, metavar="N", help="default: every core that this process may use")
-    add("--max-memory", metavar="SIZE", help="bound the buffers, and release the page cache behind the run")
-    add("--ray", metavar="ADDRESS", help="run on a Ray cluster; local starts one")
     add("--use-temp-file", "--no-lazy", action="store_true", help="accepted and not needed")
     for flag in _LACKING:
         action = "store" if flag == "--target-model-dir" else "store_true"
@@ -110,12 +87,7 @@ def run(args: argparse.Namespace) -> int:
         )
 
     from ggufsmith.commands import convert
-    from ggufsmith.planning.options import Request
 
-    request = {field.name: given[field.name] for field in dataclasses.fields(Request) if field.name in given}
-    with console.progress_bar() as progress:
-        outcome = (convert.plan if args.dry_run else convert.convert)(
-            **request, progress=progress, on_note=console.warn
-        )
+    outcome = shared_flags.call(convert.plan if args.dry_run else convert.convert, args)
     reports.report(outcome, tensors=args.dry_run or args.verbose, verified=args.verify)
     return 0

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ggufsmith.cli import console
+from ggufsmith.cli import console, shared_flags
 from ggufsmith.errors import UsageError
 
 
@@ -28,20 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ggufsmith.editing import edit
+    from ggufsmith.commands.edit import edit
     from ggufsmith.gguf_io.header.values import brief
 
-    with console.progress_bar() as progress:
-        result = edit(
-            args.file,
-            args.outfile,
-            set=_assignments(args),
-            remove=args.remove,
-            dry_run=args.dry_run,
-            progress=progress,
-        )
-    for note in result.notes:
-        console.warn(note)
+    result = shared_flags.call(edit, args, dest=args.outfile, set=_assignments(args))
     for change in result.changes:
         old, new = ("(absent)" if value is None else brief(value) for value in (change.old, change.new))
         console.say(f"{change.key}: {old} -> {new}")

@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ggufsmith.cli import console
+from ggufsmith.cli import console, shared_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,11 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--table", type=Path, metavar="FILE", help="save the table, in Markdown for a model card")
     add("--plot", type=Path, metavar="FILE", help="save size against divergence, as .png, .svg or .pdf")
     add("--json", action="store_true", help="print JSON instead of the table")
-    add("--lora", metavar="DIR", help="the PEFT adapter that was merged into the files")
-    add("--remote", action="store_true", help="stream the source from the hub")
-    add("--revision", metavar="REV", help="the hub's branch, tag or commit")
     add("--device", default="cpu", help="where the layers run: cpu or cuda")
-    add("--threads", type=int, metavar="N", help="default: every core that this process may use")
+    shared_flags.add_threads_argument(parser)
+    shared_flags.add_source_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,14 +34,7 @@ def run(args: argparse.Namespace) -> int:
     atomic.refuse_inputs(outputs, map(Path, (*args.files, args.text)))
     if args.plot:
         require_plotting(args.plot)
-    names = ("text", "tokens", "context", "lora", "remote", "revision", "device", "threads")
-    with console.progress_bar() as progress:
-        result = evaluate(
-            args.files, args.source, **{name: vars(args)[name] for name in names}, progress=progress
-        )
-
-    for note in result.notes:
-        console.warn(note)
+    result = shared_flags.call(evaluate, args)
     if args.json:
         console.say_json({"ok": result.ok, **_plain(dataclasses.asdict(result))})
     else:

@@ -50,11 +50,8 @@ def run(args: argparse.Namespace) -> int:
 
     from ggufsmith.commands.estimate import estimate
 
-    given = {key: value for key, value in vars(args).items() if key not in ("json", "list")}
-    given["tp"], given["ep"] = (list(itertools.chain(*lists)) for lists in (args.tp, args.ep))
-    result = estimate(**given)
-    for note in result.notes:
-        console.warn(note)
+    tp, ep = (list(itertools.chain(*lists)) for lists in (args.tp, args.ep))
+    result = shared_flags.call(estimate, args, tp=tp, ep=ep)
     if args.json:
         console.say_json(dataclasses.asdict(result))
     else:

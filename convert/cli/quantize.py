@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ggufsmith.cli import console, reports, shared_flags
+from ggufsmith.cli import reports, shared_flags
 from ggufsmith.errors import UnsupportedError, UsageError
 
 _OVERRIDE_TYPES = {"int": "u32", "float": "f32", "bool": "bool", "str": "str"}
@@ -21,13 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "OUT is ggml-model-TYPE.gguf beside IN unless given",
     )
     add("--allow-requantize", action="store_true", help="accept tensors that are quantized already")
-    add(
-        "--dry-run",
-        action="store_true",
-        help="print each tensor's type and the exact size, and write nothing",
-    )
-    add("--verbose", action="store_true", help="list the tensors too")
-    shared_flags.add_type_arguments(parser)
+    shared_flags.add_file_arguments(parser)
 
     add = parser.add_argument_group("more of llama-quantize's flags").add_argument
     add("--leave-output-tensor", action="store_true", help="keep output.weight as it is")
@@ -42,52 +36,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-buffer-size", type=int, metavar="MIB", help="--max-memory in MiB")
     add("--prune-layers", help=argparse.SUPPRESS)
 
-    add = parser.add_argument_group("output and resources").add_argument
-    add("--split-max-tensors", type=int, default=0, metavar="N", help="split after this many tensors")
-    add("--split-max-size", default="0", metavar="SIZE", help="split at this size, such as 50G")
-    add("--threads", type=int, metavar="N", help="default: every core that this process may use")
-    add("--max-memory", metavar="SIZE", help="bound the buffers, and release the page cache behind the run")
-    add("--ray", metavar="ADDRESS", help="run on a Ray cluster; local starts one")
-
 
 def run(args: argparse.Namespace) -> int:
-    from ggufsmith.commands.quantize_file import GgufOptions, Requantization
-    from ggufsmith.planning.options import Options
+    from ggufsmith.commands.quantize_file import plan_file, quantize_file
 
     if args.prune_layers is not None:
         raise UnsupportedError(
             "llama-quantize's --prune-layers is not supported: prune with it and COPY first."
         )
     dest, outtype, threads = _positionals(args.rest)
-    own = GgufOptions(
-        allow_requantize=args.allow_requantize,
-        leave_output_tensor=args.leave_output_tensor,
-        keep_split=args.keep_split,
-        include_weights=args.include_weights,
-        exclude_weights=args.exclude_weights,
+    outcome = shared_flags.call(
+        plan_file if args.dry_run else quantize_file,
+        args,
+        dest=dest,
+        outtype=outtype,
+        threads=threads or args.threads,
         override_kv=dict(map(_override, args.override_kv)),
+        tensor_types=[*args.tensor_types, *(word for path in args.tensor_type_file for word in _words(path))],
+        max_memory=args.max_memory if args.max_buffer_size is None else f"{args.max_buffer_size}MiB",
     )
-    with console.progress_bar() as progress:
-        shared = Options(
-            pure=args.pure,
-            tensor_types=[
-                *args.tensor_types,
-                *(word for path in args.tensor_type_file for word in _words(path)),
-            ],
-            output_tensor_type=args.output_tensor_type,
-            token_embedding_type=args.token_embedding_type,
-            recipe=args.recipe,
-            imatrix=args.imatrix,
-            split_max_tensors=args.split_max_tensors,
-            split_max_size=args.split_max_size,
-            threads=threads or args.threads,
-            max_memory=args.max_memory if args.max_buffer_size is None else f"{args.max_buffer_size}MiB",
-            ray=args.ray,
-            progress=progress,
-            on_note=console.warn,
-        )
-        job = Requantization.of(args.source, dest, outtype, shared, own)
-        outcome = job.plan() if args.dry_run else job.run()
     reports.report(outcome, tensors=args.dry_run or args.verbose)
     return 0
 

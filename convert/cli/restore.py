@@ -2,7 +2,7 @@
 
 import argparse
 
-from ggufsmith.cli import console
+from ggufsmith.cli import console, shared_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,23 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: the file's own float type, and bf16 for a quantized file",
     )
     add("--max-shard-size", default="5GB", metavar="SIZE", help="default: 5GB")
-    add("--threads", type=int, metavar="N", help="default: every core")
+    shared_flags.add_threads_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from ggufsmith.commands.restore import restore
 
-    with console.progress_bar() as progress:
-        result = restore(
-            args.file,
-            args.folder,
-            dtype=args.dtype,
-            max_shard_size=args.max_shard_size,
-            threads=args.threads,
-            progress=progress,
-        )
-    for note in result.notes:
-        console.warn(note)
+    result = shared_flags.call(restore, args, dest=args.folder)
     console.say(
         f"Wrote {result.folder}: {len(result.files)} files, {console.size(result.size)}, {result.dtype}"
     )

@@ -6,7 +6,7 @@ import argparse
 import math
 from typing import TYPE_CHECKING, Any
 
-from ggufsmith.cli import console
+from ggufsmith.cli import console, shared_flags
 
 if TYPE_CHECKING:
     from ggufsmith.commands.verify.verdict import Verification
@@ -18,34 +18,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="a GGUF file, or any part of a split one")
     add("source", metavar="SOURCE", help="the checkpoint that it was made from: a folder or a hub id")
-    add("--lora", metavar="DIR", help="the adapter that was merged into it")
-    add("--revision", help="the hub branch, tag or commit")
-    add("--remote", action="store_true", help="read a hub model by range requests, without downloading it")
-    add("--pre-tokenizer", metavar="NAME", help="the override that it was converted with")
     add("--logits", action="store_true", help="also run FILE in llama.cpp, beside SOURCE in transformers")
     add("--prompt", metavar="TEXT", help="the text for --logits (default: a mix of prose, code and scripts)")
-    add("--threads", type=int, metavar="N", help="default: every core")
     add("--verbose", action="store_true", help="list every tensor's error, and every problem")
     add("--json", action="store_true", help="print the whole result as JSON")
     parser.epilog = "The exit status is 0 if FILE matches SOURCE, and 1 if it does not or cannot be read."
+    shared_flags.add_threads_argument(parser)
+    shared_flags.add_source_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from ggufsmith.commands.verify import verify
 
-    with console.progress_bar() as progress:
-        result = verify(
-            args.file,
-            args.source,
-            lora=args.lora,
-            revision=args.revision,
-            remote=args.remote,
-            pre_tokenizer=args.pre_tokenizer,
-            logits=args.logits,
-            prompt=args.prompt,
-            threads=args.threads,
-            progress=progress,
-        )
+    result = shared_flags.call(verify, args)
     if args.json:
         console.say_json(as_json(result))
     else:
@@ -54,8 +39,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def report(result: Verification, *, verbose: bool = False) -> None:
-    for note in result.notes:
-        console.warn(note)
     if verbose and result.tensors:
         errors = [(item.name, item.type, f"{item.error:.3g}", _verdict(item.ok)) for item in result.tensors]
         console.say(console.table(("tensor", "type", "relative error", "result"), errors) + "\n")

@@ -1,7 +1,6 @@
 """An importance matrix in llama.cpp's format, with data for every expert."""
 
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.base import atomic
-from ggufsmith.base.progress import Progress, ProgressCallback
+from ggufsmith.base.context import Context, RunOptions
+from ggufsmith.base.options import PathLike, taking
 from ggufsmith.calibration import coverage
 from ggufsmith.calibration.coverage import ExpertCoverage
-from ggufsmith.calibration.settings import DEFAULT_CONTEXT, CalibrationSettings
-from ggufsmith.errors import UsageError
-from ggufsmith.model.importance import write_imatrix
-from ggufsmith.model.loading import load_model
-from ggufsmith.planning.tensor_types import model_count
+from ggufsmith.calibration.settings import CalibrationSettings
+from ggufsmith.gguf_io.imatrix_files import write_imatrix
+from ggufsmith.model.loading import ModelOptions, load_model
 from ggufsmith.runner.text import require_runnable
+from ggufsmith.source.checkpoint import SourceOptions
 
 if TYPE_CHECKING:
     from ggufsmith.runner.layer_stream import LayerStream
@@ -37,66 +36,40 @@ class Calibration:
     notes: tuple[str, ...]
 
 
-def calibrate(
-    source: Any,
-    dest: str | os.PathLike[str],
-    *,
-    text: str | os.PathLike[str],
-    tokens: int | None = None,
-    context: int = DEFAULT_CONTEXT,
-    expert_coverage: str = "auto",
-    device: str = "cpu",
-    config: Any = None,
-    tokenizer: Any = None,
-    lora: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
-    remote: bool = False,
-    pre_tokenizer: str | None = None,
-    threads: int | None = None,
-    progress: ProgressCallback | None = None,
-) -> Calibration:
+@dataclass(frozen=True)
+class CalibrateRequest(RunOptions, SourceOptions, CalibrationSettings):
+    source: Any
+    dest: PathLike
+
+
+@taking(CalibrateRequest)
+def calibrate(request: CalibrateRequest) -> Calibration:
     """Runs `text` through the model, and writes a file for `imatrix=` or `llama-quantize --imatrix`.
 
     `source` and the options that describe it are those of `convert`.
     """
-    settings = CalibrationSettings(
-        text=text, tokens=tokens, context=context, expert_coverage=expert_coverage, device=device
-    )
-    if threads is not None and threads < 1:
-        raise UsageError(f"threads must be at least 1, not {threads}")
-    path = atomic.landing_place(Path(dest))
-    model = load_model(
-        source,
-        config=config,
-        tokenizer=tokenizer,
-        lora=lora,
-        revision=revision,
-        remote=remote,
-        pre_tokenizer=pre_tokenizer,
-        progress=progress,
-    )
+    ctx, text = request.start(), Path(request.text)
+    path = atomic.landing_place(Path(request.dest))
+    model = load_model(request.source, request, ModelOptions(), ctx.muted())
     require_runnable(model, text)
-    atomic.refuse_inputs([path], [*model.inputs, Path(text)])
+    atomic.refuse_inputs([path], [*model.inputs, text])
     atomic.require_space(
         path, sum(4 * view.size // view.shape[-2] for view in model.tensors.values() if len(view.shape) > 1)
     )
-    from ggufsmith.calibration.session import Session, streaming
-    from ggufsmith.runner.products import multiply
+    from ggufsmith.calibration.session import Session
+    from ggufsmith.runner.memory import streaming
 
-    notes: list[str] = []
-    session = Session(model, settings, threads, progress, notes, multiply)
+    session = Session(model, request, ctx, hessians=False)
     ids = session.ids
-    with streaming(session.skeleton, ids, threads, hessians=False) as stream:
-        entries, counts = _gathered(stream, expert_coverage, progress)
-    write_imatrix(path, entries, datasets=[Path(text).name], chunks=len(ids), chunk_size=ids.shape[1])
+    with streaming(session.skeleton, ids, ctx, hessians=False) as stream:
+        entries, counts = _gathered(stream, request.expert_coverage, ctx)
+    write_imatrix(path, entries, datasets=[text.name], chunks=len(ids), chunk_size=ids.shape[1])
     # The first line only repeats `coverage`.
-    notes += coverage.summary(counts)[1:]
-    return Calibration(path, ids.size, tuple(entries), tuple(counts), tuple(notes))
+    ctx.note(*coverage.summary(counts)[1:])
+    return Calibration(path, ids.size, tuple(entries), tuple(counts), tuple(ctx.notes))
 
 
-def _gathered(
-    stream: "LayerStream", mode: str, progress: ProgressCallback | None
-) -> tuple[_Entries, list[ExpertCoverage]]:
+def _gathered(stream: "LayerStream", mode: str, ctx: Context) -> tuple[_Entries, list[ExpertCoverage]]:
     from ggufsmith.calibration.matrix_inputs import Wiring
     from ggufsmith.calibration.statistics import layer_statistics
 
@@ -105,7 +78,7 @@ def _gathered(
     counts = []
     stages = len(stream.skeleton.layers) + 1
     for layer in range(stages):
-        tally = coverage.Tally(model_count(model, "expert_count"))
+        tally = coverage.Tally(model.count("expert_count"))
         for statistic in layer_statistics(stream, wiring, mode, hessians=False):
             tally.count(statistic.feed.tensors[0], statistic.feed.matrix, statistic.routed, statistic.tokens)
             for name in statistic.feed.tensors:
@@ -116,6 +89,5 @@ def _gathered(
                 sums, seen = entries[name]
                 sums[statistic.feed.matrix], seen[statistic.feed.matrix] = statistic.moments, statistic.tokens
         counts += tally.result(layer)
-        if progress:
-            progress(Progress("calibrating", layer + 1, stages, "layers"))
+        ctx.report("calibrating", layer + 1, stages, "layers")
     return entries, counts

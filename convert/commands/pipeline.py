@@ -1,148 +1,128 @@
-"""The steps of a conversion, in order: choose, plan, check, calibrate, write, verify."""
+"""The steps of a conversion after loading, in order: choose types, calibrate, plan, write, verify."""
 
 import contextlib
-import os
 import shutil
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ggufsmith.base import atomic, extras
-from ggufsmith.base.notes import Notes
-from ggufsmith.calibration.size_target import calibration_settings, fitted_to_target, require_within_target
-from ggufsmith.errors import OutputError, SourceError, UsageError, reported_as
-from ggufsmith.model.importance import Importance, load_importance
+from ggufsmith.base.context import Context, RunOptions
+from ggufsmith.base.options import PathLike
+from ggufsmith.calibration.settings import CalibrationOptions
+from ggufsmith.errors import OutputError, UsageError, reported_as
+from ggufsmith.model.importance import Importance
 from ggufsmith.model.loading import Model
-from ggufsmith.planning import planner
-from ggufsmith.planning.options import Options, PathLike
-from ggufsmith.planning.planner import Output
-from ggufsmith.planning.plans import Plan, PlannedFile, Result
-from ggufsmith.planning.tensor_types import recipe_text
-from ggufsmith.planning.work import Work
+from ggufsmith.planning.options import LayoutOptions, SplitOptions, TargetOptions, TypeOptions
+from ggufsmith.planning.outputs import Output, name_outputs, outtypes_of
+from ggufsmith.planning.planner import plan_work
+from ggufsmith.planning.plans import Plan, Result
+from ggufsmith.planning.size_target import fit_to_target
+from ggufsmith.planning.tensor_types import choose_types, recipe_text
 from ggufsmith.quant import codec
 from ggufsmith.quant.errors import QuantError
 from ggufsmith.writing import executor, writer
-from ggufsmith.writing.work_units import Limits, limits_for
+from ggufsmith.writing.work_units import limits_for
 
 
-def check_settings(options: Options) -> None:
-    """Raises what is wrong whatever the model, so that it need not wait for a download."""
-    with reported_as(UsageError, QuantError):
-        codec.simd_path()
-    limits_for(options.threads, options.size_of("max_memory"), 0)
-    if options.ray is not None:
-        extras.require_installed("ray", "--ray")
-    named = {"--recipe": options.recipe, "--imatrix": options.imatrix}
-    if missing := {
-        flag: path for flag, path in named.items() if path is not None and not os.path.exists(path)
-    }:
-        raise SourceError(*(f"{flag}: there is no file {path}." for flag, path in missing.items()))
+@dataclass(frozen=True, kw_only=True)
+class FileOptions(RunOptions, SplitOptions, TypeOptions):
+    """How any model becomes files, even one that is a GGUF already."""
+
+    max_memory: int | str | None = None
+    ray: str | None = None
 
 
-def plan_model(
-    model: Model,
-    dest: PathLike | None,
-    outtype: str | Sequence[str],
-    options: Options,
-    importance: Importance | None = None,
+@dataclass(frozen=True, kw_only=True)
+class Options(FileOptions, LayoutOptions, TargetOptions, CalibrationOptions):
+    verify: bool = False
+
+    def problems(self) -> Iterator[str]:
+        if self.target_bytes(0) is not None and self.is_sharded:
+            yield "A size target is for a whole model. Save its recipe, then pass that with --tp or --ep."
+        if self.calibration is not None and self.imatrix is not None:
+            yield "--calibration gathers its own statistics. Leave out --imatrix."
+
+    def check_settings(self) -> None:
+        """Raises what is wrong whatever the model, so that it need not wait for a download."""
+        with reported_as(UsageError, QuantError):
+            codec.simd_path()
+        limits_for(self.threads, self.size_of("max_memory"), 0)
+        if self.ray is not None:
+            extras.require_installed("ray", "--ray")
+        self.named_files()
+
+
+def choose_outputs(
+    model: Model, dest: PathLike | None, outtype: str | Sequence[str], options: Options, ctx: Context
+) -> list[Output]:
+    limit = options.target_bytes(model.parameters)
+    automatic = model.float_type if limit is None else "q4_k_m"
+    names = dict.fromkeys(automatic if name == "auto" else name for name in outtypes_of(outtype))
+    has_importance = options.imatrix is not None or options.calibration is not None
+    choices = [choose_types(model, name, options, ctx, has_importance=has_importance) for name in names]
+    outputs = name_outputs(model, choices, dest, options)
+    if limit is None:
+        return outputs
+    # Until calibration has measured the types, the fixed rule tells whether the target and the disk suffice.
+    fitting = ctx if options.calibration is None else ctx.muted()
+    return [fit_to_target(replace(output, size_limit=limit), options, fitting) for output in outputs]
+
+
+def plan_outputs(
+    outputs: Sequence[Output], importance: Importance | None, options: Options, ctx: Context
 ) -> Plan:
-    notes = Notes(model.notes, options.on_note)
-    importance = importance or _importance(model, options, notes)
-    outputs = planner.choose_outputs(model, dest, outtype, options, notes)
-    outputs = [fitted_to_target(model, output, options, importance, None, notes) for output in outputs]
     if options.calibration is not None:
-        what = "its choice of types and " if options.has_target else ""
-        notes.append(f"Calibration has not run, so this plan lacks {what}a few bytes of its metadata.")
-    return planner.plan_work(model, outputs, options, importance, notes)[0]
+        what = "" if outputs[0].size_limit is None else "its choice of types and "
+        ctx.note(f"Calibration has not run, so this plan lacks {what}a few bytes of its metadata.")
+    return plan_work(outputs, importance, ctx)[0]
 
 
-def convert_model(
-    model: Model,
-    dest: PathLike | None,
-    outtype: str | Sequence[str],
-    options: Options,
-    importance: Importance | None = None,
-    *,
-    started: float | None = None,
+def write_outputs(
+    outputs: Sequence[Output], importance: Importance | None, options: Options, ctx: Context, started: float
 ) -> Result:
-    """`importance` stands in for the whole of `options.imatrix`, for a caller that uses a part of it."""
-    started = started or time.monotonic()
-    notes = Notes(model.notes, options.on_note)
-    importance = importance or _importance(model, options, notes)
-    asked = planner.choose_outputs(model, dest, outtype, options, notes)
-    calibrating = options.calibration is not None
-    # Until calibration has chosen the types, the fixed rule tells whether the budget and the disk suffice.
-    outputs = [
-        fitted_to_target(model, each, options, importance, None, [] if calibrating else notes)
-        for each in asked
-    ]
-    plan, work = planner.plan_work(model, outputs, options, importance, notes)
-    limits = limits_for(options.threads, options.size_of("max_memory"), plan.size)
-    named = (options.recipe, options.imatrix, options.calibration)
-    writer.check_room(work, [*model.inputs, *(Path(path) for path in named if path is not None)])
+    source, settings = outputs[0].model, options.calibration_settings()
+    targets = [file.target for output in outputs for file in output.files]
+    named = [*options.named_files(), *([settings.text] if settings else [])]
+    writer.check_room(targets, [*source.inputs, *map(Path, named)])
+    folder = outputs[0].path.absolute().with_name(outputs[0].path.name + ".calibration")
 
-    files: list[PlannedFile] = []
-    recipes = []
-    resumed = 0
-    with writer.claimed(work), _workers(options, limits, work, notes) as (fill, solve_map):
-        if calibrating:
-            rounds = _calibrated(model, asked, options, solve_map, notes)
-        else:
-            rounds = iter([(plan, work, outputs)])
-        for round_plan, round_work, round_outputs in rounds:
-            resumed += writer.write(round_work, fill, options.progress, notes)
-            files += round_plan.files
-            recipes += [_save_recipe(output) for output in round_outputs if options.has_target]
+    with writer.claimed(targets), _workers(outputs, options, ctx) as (fill, solve_map):
+        if settings:
+            from ggufsmith.calibration.stage import calibrate_outputs
+
+            outputs = calibrate_outputs(outputs, settings, options, folder, solve_map, ctx)
+        plan, work = plan_work(outputs, importance, ctx)
+        resumed = writer.write(work, fill, ctx)
+        recipes = tuple(_save_recipe(output) for output in outputs if output.size_limit is not None)
+        if settings:
+            shutil.rmtree(folder, ignore_errors=True)
     if options.verify:
-        _verify(model, work, options)
+        _verify(source, outputs, ctx)
     seconds = time.monotonic() - started
-    return Result(
-        plan.architecture, plan.parameters, tuple(files), tuple(notes), seconds, resumed, tuple(recipes)
-    )
-
-
-def _importance(model: Model, options: Options, notes: list[str]) -> Importance | None:
-    return None if options.imatrix is None else load_importance(options.imatrix, model, notes)
+    return Result(plan.architecture, plan.parameters, plan.files, tuple(ctx.notes), seconds, resumed, recipes)
 
 
 @contextlib.contextmanager
 def _workers(
-    options: Options, limits: Limits, work: Work, notes: list[str]
+    outputs: Sequence[Output], options: Options, ctx: Context
 ) -> Iterator[tuple[writer.Filler, Any]]:
     """What fills the files, and what runs the error-feedback solves (None for this process)."""
+    max_memory = options.size_of("max_memory")
     if options.ray is None:
-        yield (lambda part, report: executor.execute(part, limits, report)), None
+        limits = limits_for(ctx.threads, max_memory, sum(output.size for output in outputs))
+        yield (lambda work, report: executor.execute(work, limits, report)), None
         return
+    if not outputs[0].model.identity:
+        raise UsageError("Ray's workers cannot read a model that is in this process's memory. Save it first.")
+    if sum(len(output.files) for output in outputs) == 1 and options.calibration is None:
+        ctx.note("One file keeps one Ray worker busy. Add --split-max-size to spread the work.")
     from ggufsmith.writing import cluster
 
-    with cluster.connected(options.ray, work, options, notes) as workers:
+    with cluster.connected(options.ray, ctx.threads, max_memory) as workers:
         yield workers.fill, workers.map
-
-
-def _calibrated(
-    model: Model, asked: Sequence[Output], options: Options, solve_map: Any, notes: list[str]
-) -> Iterator[tuple[Plan, Work, list[Output]]]:
-    """Each output's work, over tensors that one pass has solved. These stay on disk until all is written."""
-    from ggufsmith.calibration.run import calibrated_together
-
-    folder = asked[0].path.absolute().with_name(asked[0].path.name + ".calibration")
-    outputs = [fitted_to_target(model, output, options, None, folder, notes) for output in asked]
-    solved = calibrated_together(
-        model,
-        [output.choice.types for output in outputs],
-        calibration_settings(options),
-        folder,
-        threads=options.threads,
-        solve_map=solve_map,
-        progress=options.progress,
-        notes=notes,
-    )
-    for rounded, output in zip(solved, outputs, strict=True):
-        plan, work = planner.plan_work(rounded, [output], options, None, notes)
-        require_within_target(plan, options)
-        yield plan, work, [output]
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _save_recipe(output: Output) -> Path:
@@ -152,11 +132,11 @@ def _save_recipe(output: Output) -> Path:
     return path
 
 
-def _verify(model: Model, work: Work, options: Options) -> None:
+def _verify(source: Model, outputs: Sequence[Output], ctx: Context) -> None:
     from ggufsmith.commands.verify import verify_model
 
-    for path in dict.fromkeys(target.first for target in work.targets.values()):
-        verification = verify_model(path, model, threads=options.threads, progress=options.progress)
+    for path in dict.fromkeys(file.target.first for output in outputs for file in output.files):
+        verification = verify_model(path, source, ctx.muted())
         if not verification.ok:
             raise OutputError(
                 f"{path} was written, but is not its source. Do not use it.", *verification.problems

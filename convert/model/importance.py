@@ -1,28 +1,23 @@
 """An importance matrix, checked against a model: how much each column of each matrix counts."""
 
-from __future__ import annotations
-
 import math
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.base.context import Context
+from ggufsmith.base.options import PathLike
+from ggufsmith.base.wording import listed
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.gguf_io.header import Metadata
-from ggufsmith.gguf_io.imatrix_files import Entry, ImatrixFile, Run, open_imatrix, write_imatrix
-from ggufsmith.planning.tensor_types import model_count, protected_types
+from ggufsmith.gguf_io.imatrix_files import Entry, ImatrixFile, Run, open_imatrix
+from ggufsmith.model.loading import Model
 from ggufsmith.quant.tensor_names import EMBEDDING, HEAD, layer_of, role_of
-
-if TYPE_CHECKING:
-    from ggufsmith.model.loading import Model
-
-__all__ = ["Importance", "load_importance", "write_imatrix"]
 
 # Matrices that multiply the same input, so that one's entry serves the other in a file fused differently.
 _SAME_INPUT = (
@@ -64,17 +59,27 @@ class Importance:
         return {**self.__dict__, "_recent": {}}
 
 
+def with_importance(
+    model: Model, path: PathLike | None, ctx: Context, **selection: Sequence[str]
+) -> tuple[Model, Importance | None]:
+    """The model with the keys that record an importance matrix, and that matrix, if there is one."""
+    if path is None:
+        return model, None
+    importance = load_importance(path, model, ctx, **selection)
+    return replace(model, metadata=model.metadata | importance.metadata), importance
+
+
 def load_importance(
-    path: str | os.PathLike[str],
+    path: PathLike,
     model: Model,
-    notes: list[str],
+    ctx: Context,
     *,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
 ) -> Importance:
     """`include` and `exclude` are parts of tensor names, as in llama-quantize."""
     file = open_imatrix(Path(path).absolute())
-    protected = protected_types(model)
+    protected = model.protected_types()
     shapes = {
         name: (math.prod(view.shape[:-2]), view.shape[-1])
         for name, view in model.tensors.items()
@@ -82,7 +87,7 @@ def load_importance(
     }
     found = {name: entry for name in shapes if (entry := _entry_for(name, file, model))}
     if problems := list(_mismatches(file, model, found, shapes)):
-        raise SourceError(f"{file.path}: {problems[0]}{_and_more(problems)}; {_ANOTHER_MODEL}")
+        raise SourceError(f"{file.path}: {listed(problems)}; {_ANOTHER_MODEL}")
 
     entries, starved = {}, {}
     for name in _selected(list(found), include, exclude):
@@ -93,20 +98,15 @@ def load_importance(
             starved[name] = np.flatnonzero(~seen)
     if starved:
         name, experts = next(iter(starved.items()))
-        listed = ", ".join(map(str, experts[:8])) + (", ..." if len(experts) > 8 else "")
-        notes.append(
+        ctx.note(
             f"{file.path.name} has no data for {sum(map(len, starved.values()))} expert matrices in "
-            f"{len(starved)} tensors (such as {name}, expert {listed}), which get default weights; "
-            "`ggufsmith calibrate` reaches every expert"
+            f"{len(starved)} tensors (such as {name}, expert {listed(experts.tolist(), 8)}), "
+            "which get default weights; `ggufsmith calibrate` reaches every expert"
         )
     # llama-imatrix leaves out the embedding and the head.
     if absent := [name for name in shapes if name not in found and layer_of(name) >= 0]:
-        notes.append(f"{file.path.name} has no entry for {absent[0]}{_and_more(absent)}; they go unweighted")
+        ctx.note(f"{file.path.name} has no entry for {listed(absent)}; they go unweighted")
     return Importance(file, entries, _metadata(file, len(entries)))
-
-
-def _and_more(items: Sequence[object]) -> str:
-    return f" (and {len(items) - 1} more)" if len(items) > 1 else ""
 
 
 def _stand_ins(name: str) -> list[str]:
@@ -133,7 +133,7 @@ def _mismatches(
         if entry.sums.length != math.prod(shapes[name]):
             matrices, columns = shapes[name]
             yield f"{name} has {entry.sums.length} values there, where the model has {matrices} x {columns}"
-    layers = model_count(model, "block_count")
+    layers = model.count("block_count")
     for name in file.entries:
         dropped = layers <= layer_of(name) < layers + file.extra_layers
         known = any(other in model.tensors for other in _stand_ins(name))
@@ -143,7 +143,7 @@ def _mismatches(
         yield "it has none of the model's matrices"
     deepest = max(map(layer_of, found), default=-1)
     first_is_whole = deepest >= 0 and all(name in found for name in shapes if layer_of(name) == 0)
-    own_layers = layers - model_count(model, "nextn_predict_layers")
+    own_layers = layers - model.count("nextn_predict_layers")
     if first_is_whole and deepest + 1 < own_layers:
         yield f"it has {deepest + 1} layers, where the model has {own_layers}"
 

@@ -3,23 +3,26 @@
 import contextlib
 import gc
 import math
-import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ggufsmith.archs import registry
 from ggufsmith.archs.config import untied
 from ggufsmith.archs.declaration import Declared, declare
 from ggufsmith.archs.view import View
 from ggufsmith.base.context import Context
-from ggufsmith.base.progress import ProgressCallback
+from ggufsmith.base.options import OptionGroup, PathLike
 from ggufsmith.errors import GgufsmithError, SourceError
 from ggufsmith.gguf_io.header import MetaValue
 from ggufsmith.model import card
+from ggufsmith.quant.recipes.applying import is_protected
 from ggufsmith.source import view_reading
-from ggufsmith.source.checkpoint import Checkpoint, open_checkpoint
+from ggufsmith.source.checkpoint import Checkpoint, SourceOptions, open_checkpoint
 from ggufsmith.source.stored import Stored
 from ggufsmith.vocab.build import keep_name_loadable, vocabulary_metadata
 
@@ -35,15 +38,36 @@ class Model:
     metadata: dict[str, MetaValue]
     tensors: dict[str, View]
     stored: Mapping[str, Stored]
-    notes: tuple[str, ...] = ()
     declared: Declared | None = None
     checkpoint: Checkpoint | None = None
     # The files that an output must not replace.
     inputs: tuple[Path, ...] = ()
     # Changes when the source does. Empty when that cannot be told, which rules out resuming.
     identity: str = ""
+    # The type that `auto` stands for.
+    float_type: str = "f16"
     # Tensors that must begin a new split, to keep the cuts of a split source.
     split_starts: frozenset[str] = frozenset()
+
+    @property
+    def parameters(self) -> int:
+        return sum(view.size for view in self.tensors.values())
+
+    def count(self, key: str, default: int = 0) -> int:
+        """An integer of the architecture's metadata; the first layer's, if it is given layer by layer."""
+        values = np.ravel(self.metadata.get(f"{self.architecture}.{key}", default))
+        return int(values[0]) if values.size and values.dtype.kind in "iu" else default
+
+    def protected_types(self) -> dict[str, str]:
+        """The tensors that no recipe may touch: F32 from a checkpoint, and as they are from a GGUF."""
+        declared = self.declared.keep_f32 if self.declared else ()
+        types = {}
+        for name, view in self.tensors.items():
+            stored = getattr(self.stored.get(name), "type", "f32") if self.declared is None else "f32"
+            integers = re.fullmatch(r"i\d+", stored)
+            if integers or name in declared or is_protected(name, view.shape, self.architecture):
+                types[name] = stored
+        return types
 
 
 @contextlib.contextmanager
@@ -58,39 +82,26 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(OptionGroup):
+    """What of a checkpoint goes into the model, and under what name."""
+
+    model_name: str | None = None
+    metadata: PathLike | None = None
+    vocab_only: bool = False
+    mtp: bool = True
+    fuse_gate_up_exps: bool = False
+
+
 @_collector_paused()
 def load_model(
-    source: Any,
-    *,
-    config: Any = None,
-    tokenizer: Any = None,
-    lora: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
-    remote: bool = False,
-    pre_tokenizer: str | None = None,
-    model_name: str | None = None,
-    metadata: str | os.PathLike[str] | None = None,
-    vocab_only: bool = False,
-    mtp: bool = True,
-    fuse_gate_up_exps: bool = False,
-    for_sizes: bool = False,
-    progress: ProgressCallback | None = None,
+    source: Any, reading: SourceOptions, options: ModelOptions, ctx: Context, *, for_sizes: bool = False
 ) -> Model:
     """Reads a checkpoint's headers and small files, and raises all that is wrong with them together."""
-    notes: list[str] = []
-    ctx = Context(on_note=notes.append)
-    checkpoint = open_checkpoint(
-        source,
-        config=config,
-        tokenizer=tokenizer,
-        lora=lora,
-        revision=revision,
-        remote=remote,
-        weights=not vocab_only,
-        notes=notes,
-        progress=progress,
+    checkpoint = open_checkpoint(source, reading, ctx, weights=not options.vocab_only)
+    shapes = (
+        None if options.vocab_only else {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
     )
-    shapes = None if vocab_only else {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
 
     def vocabulary(declared: Declared) -> dict[str, MetaValue]:
         return vocabulary_metadata(
@@ -98,12 +109,14 @@ def load_model(
             checkpoint.config,
             vocab_size=declared.vocab_size,
             architecture=declared.architecture,
-            pre_tokenizer=pre_tokenizer,
+            pre_tokenizer=reading.pre_tokenizer,
             ctx=ctx,
         )
 
     try:
-        declared = declared_model(checkpoint.config, shapes, fuse_gate_up=fuse_gate_up_exps, mtp=mtp)
+        declared = declared_model(
+            checkpoint.config, shapes, fuse_gate_up=options.fuse_gate_up_exps, mtp=options.mtp
+        )
     except SourceError as error:
         # The tensors are wrong, but the config alone may be enough to check the tokenizer too.
         try:
@@ -121,18 +134,19 @@ def load_model(
             del shapes[head]
         else:
             settled = untied(settled)
-            notes.append(f"The config ties {head} to {embedding}, but they differ, so both are kept.")
-        declared = declared_model(settled, shapes, fuse_gate_up=fuse_gate_up_exps, mtp=mtp)
-    notes += declared.notes
-    tensors = {} if vocab_only else dict(declared.tensors)
+            ctx.note(f"The config ties {head} to {embedding}, but they differ, so both are kept.")
+        declared = declared_model(settled, shapes, fuse_gate_up=options.fuse_gate_up_exps, mtp=options.mtp)
+    ctx.note(*declared.notes)
+    tensors = {} if options.vocab_only else dict(declared.tensors)
+    overrides = None if options.metadata is None else Path(options.metadata)
     general = card.general_metadata(
         checkpoint.files,
         name=checkpoint.name,
         hub_id=checkpoint.hub_id,
         config=checkpoint.config,
         parameter_counts=_parameter_counts(tensors),
-        model_name=model_name,
-        overrides=None if metadata is None else Path(metadata),
+        model_name=options.model_name,
+        overrides=overrides,
         ctx=ctx,
     )
     keys = {"general.architecture": declared.architecture, **general, **declared.metadata}
@@ -143,11 +157,11 @@ def load_model(
         keys,
         tensors,
         checkpoint.tensors,
-        tuple(notes),
         declared,
         checkpoint,
-        (*checkpoint.inputs, *([] if metadata is None else [Path(metadata)])),
+        (*checkpoint.inputs, *filter(None, [overrides])),
         checkpoint.identity,
+        checkpoint.float_type,
     )
 
 

@@ -11,7 +11,7 @@ from ggufsmith.errors import UsageError
 from ggufsmith.gguf_io.header import MetaValue, alignment_of, encode_header, lay_out
 from ggufsmith.gguf_io.planes import planes
 from ggufsmith.model.loading import Model
-from ggufsmith.planning.options import Options
+from ggufsmith.planning.options import LayoutOptions
 from ggufsmith.planning.plans import PlannedFile, PlannedTensor
 from ggufsmith.planning.tensor_types import Choice
 from ggufsmith.planning.work import Target
@@ -30,7 +30,7 @@ class LaidOut(NamedTuple):
     offsets: dict[str, tuple[int, ...]]
 
 
-def lay_out_files(model: Model, choice: Choice, path: Path, options: Options) -> list[LaidOut]:
+def lay_out_files(model: Model, choice: Choice, path: Path, options: LayoutOptions) -> list[LaidOut]:
     tensors = [
         PlannedTensor(
             name,
@@ -68,7 +68,7 @@ def lay_out_files(model: Model, choice: Choice, path: Path, options: Options) ->
 
 
 def _splits(
-    tensors: Sequence[PlannedTensor], starts: Collection[str], options: Options
+    tensors: Sequence[PlannedTensor], starts: Collection[str], options: LayoutOptions
 ) -> Iterator[list[PlannedTensor]]:
     """Cuts where llama.cpp's converter does: the limit counts tensor data, and a tensor is never cut."""
     if options.no_tensor_first_split:
@@ -92,7 +92,7 @@ def _file(
     choice: Choice,
     metadata: dict[str, MetaValue],
     tensors: Sequence[PlannedTensor],
-    options: Options,
+    options: LayoutOptions,
 ) -> LaidOut:
     grouped = {tensor.name: planes(tensor.name, tensor.shape, tensor.type) for tensor in tensors}
     infos, data_size = lay_out(itertools.chain.from_iterable(grouped.values()), alignment_of(metadata))

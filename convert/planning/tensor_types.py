@@ -1,46 +1,25 @@
 """Gives each tensor of a model its type, from the output type, a recipe and the user's overrides."""
 
-from __future__ import annotations
-
 import difflib
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import numpy as np
-
+from ggufsmith.base.context import Context
 from ggufsmith.errors import UnsupportedError, UsageError
+from ggufsmith.model.loading import Model
+from ggufsmith.planning.options import TypeOptions
 from ggufsmith.planning.user_recipe import read_recipe, unmatched
 from ggufsmith.quant.formats import ENCODABLE
 from ggufsmith.quant.recipes import files
-from ggufsmith.quant.recipes.applying import apply_rules, fitting_type, is_protected
+from ggufsmith.quant.recipes.applying import apply_rules, fitting_type
 from ggufsmith.quant.recipes.rules import ModelFacts, Recipe, is_routed, role_of
-
-if TYPE_CHECKING:
-    from ggufsmith.model.loading import Model
 
 OUTTYPES = files.BUILTIN
 _WRITABLE = frozenset({*ENCODABLE, "q8align"})
 _LACKING_OUTTYPE = re.compile(r"iq[123]_(xxs|xs|s|m)|q[12]_0|nvfp4")
-
-Overrides = Mapping[str, str] | Sequence[str | tuple[str, str]]
-
-
-@dataclass(frozen=True)
-class TypeRequest:
-    outtype: str
-    pure: bool = False
-    # "PATTERN=TYPE" strings, (pattern, type) pairs or a mapping. The first that matches wins.
-    tensor_types: Overrides = ()
-    output_tensor_type: str | None = None
-    token_embedding_type: str | None = None
-    # A recipe file, or a GGUF whose types to copy.
-    recipe: str | os.PathLike[str] | None = None
-    has_importance: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,20 +46,22 @@ def canonical_outtype(name: str) -> str:
     raise UsageError(f"unknown output type {name!r}{guess}; use one of {known}")
 
 
-def choose_types(model: Model, request: TypeRequest, notes: list[str]) -> Choice:
-    protected = protected_types(model)
+def choose_types(
+    model: Model, outtype: str, options: TypeOptions, ctx: Context, *, has_importance: bool = False
+) -> Choice:
+    protected = model.protected_types()
     free = [name for name in model.tensors if name not in protected]
-    recipe = _recipe_for(model, request, protected, notes)
+    recipe = _recipe_for(model, outtype, options, protected, ctx)
     assert recipe.name is not None and recipe.default is not None and recipe.file_type is not None
 
     wanted = {name: kind for name, kind in recipe.tensors.items() if name not in protected}
-    wanted |= _overrides(request, free, protected)
+    wanted |= _overrides(options, free, protected)
     ruled = apply_rules(
         recipe.rules,
         recipe.default,
         model.tensors.keys(),
         {*protected, *wanted},
-        _facts(model, request.has_importance),
+        _facts(model, has_importance),
     )
     # Rounding these again would only lose, or only grow.
     kept = [
@@ -92,7 +73,7 @@ def choose_types(model: Model, request: TypeRequest, notes: list[str]) -> Choice
     if kept and recipe.name in ("F16", "BF16"):
         recipe = files.builtin("mxfp4_moe")
     elif kept and recipe.name != "MXFP4_MOE":
-        notes.append(f"{len(kept)} tensors are MXFP4 in the source and stay so; --tensor-type overrides that")
+        ctx.note(f"{len(kept)} tensors are MXFP4 in the source and stay so; --tensor-type overrides that")
 
     _check_writable(model, wanted, expects_q8align=recipe.name == "Q8ALIGN")
     types = {
@@ -102,9 +83,9 @@ def choose_types(model: Model, request: TypeRequest, notes: list[str]) -> Choice
     if fallbacks:
         changes = Counter(f"{kind} -> {types[name]}" for name, kind in fallbacks.items())
         listed = ", ".join(f"{count} x {change}" for change, count in changes.items())
-        notes.append(f"some rows do not divide into whole blocks, so their tensors fall back: {listed}")
-    if recipe.name == "Q2_K_S" and not request.has_importance:
-        notes.append("Q2_K_S loses much quality without --imatrix or --calibration")
+        ctx.note(f"some rows do not divide into whole blocks, so their tensors fall back: {listed}")
+    if recipe.name == "Q2_K_S" and not has_importance:
+        ctx.note("Q2_K_S loses much quality without --imatrix or --calibration")
     return Choice(types, str(recipe.name), recipe.file_type or 0, fallbacks)
 
 
@@ -113,46 +94,28 @@ def recipe_text(choice: Choice) -> str:
     return files.exact_recipe_text(choice.label, choice.file_type, choice.types)
 
 
-def pinned_tensors(model: Model, request: TypeRequest) -> frozenset[str]:
+def pinned_tensors(model: Model, options: TypeOptions) -> frozenset[str]:
     """The tensors whose types the user's overrides set."""
-    protected = protected_types(model)
+    protected = model.protected_types()
     return frozenset(
-        _overrides(request, [name for name in model.tensors if name not in protected], protected)
+        _overrides(options, [name for name in model.tensors if name not in protected], protected)
     )
 
 
-def protected_types(model: Model) -> dict[str, str]:
-    """The tensors that no recipe may touch: F32 from a checkpoint, and as they are from a GGUF."""
-    declared = model.declared.keep_f32 if model.declared else ()
-    types = {}
-    for name, view in model.tensors.items():
-        stored = getattr(model.stored.get(name), "type", "f32") if model.declared is None else "f32"
-        integers = re.fullmatch(r"i\d+", stored)
-        if integers or name in declared or is_protected(name, view.shape, model.architecture):
-            types[name] = stored
-    return types
-
-
 def _is_stored_as(model: Model, name: str, kind: str) -> bool:
-    leaves = model.tensors[name].leaves() if model.stored else ()
-    natives = (model.stored[leaf.name].native == kind for leaf in leaves)
+    leaves = (model.stored.get(leaf.name) for leaf in model.tensors[name].leaves())
+    natives = (leaf is not None and leaf.native == kind for leaf in leaves)
     return next(natives, False) and all(natives)
 
 
-def model_count(model: Model, key: str, default: int = 0) -> int:
-    """An integer of the architecture's metadata; the first layer's, if it is given layer by layer."""
-    values = np.ravel(model.metadata.get(f"{model.architecture}.{key}", default))
-    return int(values[0]) if values.size and values.dtype.kind in "iu" else default
-
-
 def _facts(model: Model, has_importance: bool) -> ModelFacts:
-    heads = model_count(model, "attention.head_count")
+    heads = model.count("attention.head_count")
     return ModelFacts(
         architecture=model.architecture,
-        layers=model_count(model, "block_count"),
-        experts=model_count(model, "expert_count"),
+        layers=model.count("block_count"),
+        experts=model.count("expert_count"),
         heads=heads,
-        kv_heads=model_count(model, "attention.head_count_kv", heads),
+        kv_heads=model.count("attention.head_count_kv", heads),
         has_importance=has_importance,
     )
 
@@ -186,26 +149,26 @@ def _check_writable(model: Model, wanted: Mapping[str, str], *, expects_q8align:
         raise UnsupportedError(*problems)
 
 
-def _overrides(request: TypeRequest, free: Sequence[str], protected: Mapping[str, str]) -> dict[str, str]:
+def _overrides(options: TypeOptions, free: Sequence[str], protected: Mapping[str, str]) -> dict[str, str]:
     by_pattern: dict[str, str] = {}
     problems = []
-    for pattern, kind in _patterns(request.tensor_types):
+    for pattern, kind in _patterns(options):
         matches = list(filter(pattern.search, free))
         by_pattern = dict.fromkeys(matches, kind) | by_pattern
         if not matches:
             problems += unmatched(f"--tensor-type {pattern.pattern}={kind}", pattern, kind, protected)
 
     embeddings = [name for name in free if role_of(name) == "embedding"]
-    if request.output_tensor_type is not None:
-        kind = _tensor_type(request.output_tensor_type, "--output-tensor-type")
+    if options.output_tensor_type is not None:
+        kind = _tensor_type(options.output_tensor_type, "--output-tensor-type")
         if "output.weight" in free:
             by_pattern["output.weight"] = kind
         elif embeddings:
             by_pattern = dict.fromkeys(embeddings, kind) | by_pattern
         else:
             problems.append("--output-tensor-type: this model has no output head")
-    if request.token_embedding_type is not None:
-        kind = _tensor_type(request.token_embedding_type, "--token-embedding-type")
+    if options.token_embedding_type is not None:
+        kind = _tensor_type(options.token_embedding_type, "--token-embedding-type")
         # A pattern may still name the per-layer table, which is much larger than the embedding.
         by_pattern |= {
             name: kind for name in embeddings if name == "token_embd.weight" or name not in by_pattern
@@ -217,7 +180,8 @@ def _overrides(request: TypeRequest, free: Sequence[str], protected: Mapping[str
     return by_pattern
 
 
-def _patterns(overrides: Overrides) -> Iterator[tuple[re.Pattern[str], str]]:
+def _patterns(options: TypeOptions) -> Iterator[tuple[re.Pattern[str], str]]:
+    overrides = options.tensor_types
     if isinstance(overrides, str):
         overrides = [overrides]
     for item in overrides.items() if isinstance(overrides, Mapping) else overrides:
@@ -239,16 +203,18 @@ def _tensor_type(name: str, option: str) -> str:
     return name.lower()
 
 
-def _recipe_for(model: Model, request: TypeRequest, protected: Mapping[str, str], notes: list[str]) -> Recipe:
+def _recipe_for(
+    model: Model, outtype: str, options: TypeOptions, protected: Mapping[str, str], ctx: Context
+) -> Recipe:
     """One recipe with everything filled in: the user's, if any, laid over its base."""
-    outtype = canonical_outtype(request.outtype)
-    if request.pure and (request.recipe is not None or outtype == "q8align"):
+    outtype = canonical_outtype(outtype)
+    if options.pure and (options.recipe is not None or outtype == "q8align"):
         raise UsageError("--pure gives every matrix one type, so it goes with neither --recipe nor q8align")
-    if request.recipe is None:
+    if options.recipe is None:
         recipe = files.builtin(outtype)
-        return replace(recipe, rules=()) if request.pure else recipe
+        return replace(recipe, rules=()) if options.pure else recipe
 
-    own = read_recipe(Path(request.recipe), model, protected, notes)
+    own = read_recipe(Path(options.recipe), model, protected, ctx)
     base = files.builtin(own.base or files.builtin_name(own.default or outtype) or outtype)
     return Recipe(
         name=own.name or base.name,

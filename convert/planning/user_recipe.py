@@ -1,30 +1,26 @@
 """Reads a user's recipe, a TOML file or another GGUF, and checks that it fits the model."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ggufsmith.base.context import Context
 from ggufsmith.base.text import decode_text
 from ggufsmith.errors import SourceError, UsageError, reported_as
+from ggufsmith.model.loading import Model
 from ggufsmith.quant.recipes import files
 from ggufsmith.quant.recipes.rules import Recipe, RecipeError
-
-if TYPE_CHECKING:
-    from ggufsmith.model.loading import Model
 
 _MAX_RECIPE_BYTES = 16 << 20
 
 
-def read_recipe(path: Path, model: Model, protected: Mapping[str, str], notes: list[str]) -> Recipe:
+def read_recipe(path: Path, model: Model, protected: Mapping[str, str], ctx: Context) -> Recipe:
     with reported_as(SourceError, OSError, about=f"cannot read the recipe {path}"), path.open("rb") as file:
         content = file.read(4)
         if content == b"GGUF":
-            return _recipe_of_gguf(path, model, protected, notes)
+            return _recipe_of_gguf(path, model, protected, ctx)
         content += file.read(_MAX_RECIPE_BYTES)
     try:
         if len(content) > _MAX_RECIPE_BYTES:
@@ -48,13 +44,13 @@ def read_recipe(path: Path, model: Model, protected: Mapping[str, str], notes: l
     return recipe
 
 
-def _recipe_of_gguf(path: Path, model: Model, protected: Mapping[str, str], notes: list[str]) -> Recipe:
+def _recipe_of_gguf(path: Path, model: Model, protected: Mapping[str, str], ctx: Context) -> Recipe:
     from ggufsmith.source.gguf_file import open_gguf
 
     other = open_gguf(path)
     theirs = {name: tensor.type for name, tensor in other.tensors.items()}
     if extra := [name for name in theirs if name not in model.tensors]:
-        notes.append(f"{path.name} has {len(extra)} tensors that this model lacks, such as {extra[0]}")
+        ctx.note(f"{path.name} has {len(extra)} tensors that this model lacks, such as {extra[0]}")
     if "token_embd.weight" in theirs:
         theirs.setdefault("output.weight", theirs["token_embd.weight"])
     free = [name for name in model.tensors if name not in protected]
@@ -64,9 +60,7 @@ def _recipe_of_gguf(path: Path, model: Model, protected: Mapping[str, str], note
             "it must be a GGUF of a model with the same layers"
         )
     if raised := [name for name, kind in protected.items() if theirs.get(name, kind) != kind]:
-        notes.append(
-            f"{len(raised)} tensors such as {raised[0]} stay {protected[raised[0]]}, unlike {path.name}"
-        )
+        ctx.note(f"{len(raised)} tensors such as {raised[0]} stay {protected[raised[0]]}, unlike {path.name}")
 
     number = other.metadata.get("general.file_type")
     file_type = int(number) if isinstance(number, int | np.integer) and 0 <= number < 2**32 else None

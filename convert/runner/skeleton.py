@@ -16,9 +16,9 @@ import transformers
 
 from ggufsmith.archs.view import Derived, Joined, Source, View
 from ggufsmith.archs.view_inversion import invert
-from ggufsmith.calibration.solving import HEAD
 from ggufsmith.errors import UnsupportedError, UsageError, WeightError, reported_as
 from ggufsmith.model.loading import Model, declared_model
+from ggufsmith.quant.tensor_names import HEAD
 from ggufsmith.runner.products import Multiply, multiply
 from ggufsmith.runner.text import quietly
 from ggufsmith.source import view_reading

@@ -10,6 +10,7 @@ import transformers
 from numpy.typing import NDArray
 
 from ggufsmith.base import system
+from ggufsmith.base.context import Context
 from ggufsmith.model.loading import Model
 from ggufsmith.runner.layer_stream import LayerStream
 from ggufsmith.runner.skeleton import Skeleton
@@ -19,9 +20,7 @@ from ggufsmith.runner.torch_threads import workers
 _BYTES_A_WEIGHT = 6
 
 
-def source_logits(
-    model: Model, ids: list[int], *, as_saved: bool, threads: int, notes: list[str]
-) -> NDArray[np.float32]:
+def source_logits(model: Model, ids: list[int], ctx: Context, *, as_saved: bool) -> NDArray[np.float32]:
     """`as_saved` says that no adapter or other config was laid over the checkpoint's folder.
 
     transformers loads the folder by itself where it can, since it then shares nothing with our conversion.
@@ -31,11 +30,11 @@ def source_logits(
         if live is not None:
             logits = live(torch.tensor([ids]), use_cache=False).logits
         else:
-            notes.append(
+            ctx.note(
                 "transformers ran the source a layer at a time on weights that ggufsmith read for it, as it "
                 "could not load this checkpoint whole. A misreading of the checkpoint would not show."
             )
-            logits = _streamed(model, ids, threads)
+            logits = _streamed(model, ids, ctx.thread_count)
     result: NDArray[np.float32] = logits[0].float().numpy()
     return result
 

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from ggufsmith.base import extras
 from ggufsmith.base.context import Context
 from ggufsmith.base.text import text_stream
-from ggufsmith.calibration.settings import DEFAULT_TOKENS, MIN_TOKENS
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError, reported_as
 from ggufsmith.model.loading import Model
+from ggufsmith.runner.options import DEFAULT_TOKENS, MIN_TOKENS
 from ggufsmith.source.files import Files, MemoryFiles
 from ggufsmith.vocab.export import tokenizer_files
 
@@ -50,7 +50,7 @@ def tokenizer_files_of(model: Model) -> Files:
 
 
 def load_tokens(
-    path: str | os.PathLike[str], files: Files, *, tokens: int | None, context: int, notes: list[str]
+    path: str | os.PathLike[str], files: Files, *, tokens: int | None, context: int, ctx: Context
 ) -> NDArray[np.int64]:
     """[chunks, context], cut as llama-imatrix cuts: end to end, each starting with BOS if the model has one.
 
@@ -75,9 +75,9 @@ def load_tokens(
     context = min(context, count)
     chunks = np.array(ids[: count - count % context], np.int64).reshape(-1, context)
     if count < wanted:
-        notes.append(f"{path.name} gives only {chunks.size:,} tokens; {wanted:,} or more would do better")
+        ctx.note(f"{path.name} gives only {chunks.size:,} tokens; {wanted:,} or more would do better")
     elif chunks.size < wanted:
-        notes.append(f"{wanted:,} tokens were rounded down to {len(chunks)} chunks of {context}")
+        ctx.note(f"{wanted:,} tokens were rounded down to {len(chunks)} chunks of {context}")
     if starts_with_bos:
         chunks[:, 0] = tokenizer.bos_token_id
     return chunks

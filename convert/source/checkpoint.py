@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ggufsmith.base.progress import ProgressCallback
+from ggufsmith.base.context import Context
+from ggufsmith.base.options import OptionGroup, PathLike
 from ggufsmith.base.text import json_object
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.source import live
@@ -42,41 +43,42 @@ class Checkpoint:
     float_type: str
 
 
-def open_checkpoint(
-    source: Any,
-    *,
-    config: Any = None,
-    tokenizer: Any = None,
-    lora: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
-    remote: bool = False,
-    weights: bool = True,
-    notes: list[str],
-    progress: ProgressCallback | None = None,
-) -> Checkpoint:
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions(OptionGroup):
+    """How a checkpoint is read. `config` and `tokenizer` replace its own."""
+
+    config: Any = None
+    tokenizer: Any = None
+    lora: PathLike | None = None
+    revision: str | None = None
+    # Read a hub model's weights by range requests, so that opening it fetches only their headers.
+    remote: bool = False
+    pre_tokenizer: str | None = None
+
+
+def open_checkpoint(source: Any, options: SourceOptions, ctx: Context, *, weights: bool = True) -> Checkpoint:
     """`source` is a folder, a file in one, a hub id, a transformers model or a state dict.
 
-    `config` and `tokenizer` replace the source's own. With `remote`, a hub model's weights are read by
-    range requests, so opening it fetches only their headers. Without `weights`, `tensors` is empty.
+    Without `weights`, `tensors` is empty.
     """
-    opener = _Opener(notes, progress)
+    opener, tokenizer = _Opener(ctx), options.tokenizer
     if isinstance(source, str | os.PathLike):
-        parts = opener.stored(source, config, revision, remote, weights)
-    elif revision is not None or remote:
+        parts = opener.stored(source, options, weights)
+    elif options.revision is not None or options.remote:
         raise UsageError("revision and remote apply to a hub id, not to a model in memory")
     else:
-        parts = opener.live(source, config, tokenizer, weights)
-    float_type = _float_type(parts.tensors, parts.config)
+        parts = opener.live(source, options.config, tokenizer, weights)
+    float_type = float_type_of(parts.tensors, parts.config)
     tensors = decode_tensors(parts.tensors, parts.config, parts.files)
     files = parts.files
-    adapter = None if lora is None else opener.repository(lora)
+    adapter = None if options.lora is None else opener.repository(options.lora)
     if adapter is not None and tokenizer is None and any(map(adapter.has, _VOCABULARIES)):
-        notes.append(f"using the tokenizer and chat template that were saved with the adapter {adapter}")
+        ctx.note(f"using the tokenizer and chat template that were saved with the adapter {adapter}")
         files = WithTokenizer(files, adapter.files)
     if weights and (adapter is not None or parts.adapted is not None):
         from ggufsmith.source.lora.merging import merge_adapters
 
-        merge_adapters(tensors, parts.config, parts.adapted, adapter, notes)
+        merge_adapters(tensors, parts.config, parts.adapted, adapter, ctx)
     if tokenizer is not None:
         files = WithTokenizer(files, opener.tokenizer(tokenizer))
     return Checkpoint(
@@ -106,9 +108,8 @@ class _Parts:
 class _Opener:
     """Opens the parts of one checkpoint, and remembers where each came from."""
 
-    def __init__(self, notes: list[str], progress: ProgressCallback | None) -> None:
-        self._notes = notes
-        self._progress = progress
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
         self._live_contents = hashlib.sha256()
         self.used: list[Repository] = []
 
@@ -126,16 +127,14 @@ class _Opener:
         elif _HUB_ID.fullmatch(text := Path(text).as_posix() if isinstance(place, Path) else text):
             from ggufsmith.source.hub.snapshot import open_snapshot
 
-            found = open_snapshot(text, revision, remote, self._notes, self._progress)
+            found = open_snapshot(text, revision, remote, self._ctx)
         else:
             raise SourceError(f"{no_such_folder(text)}; give a checkpoint's folder or a hub id (owner/name)")
         self.used.append(found)
         return found
 
-    def stored(
-        self, source: str | os.PathLike[str], config: Any, revision: str | None, remote: bool, weights: bool
-    ) -> _Parts:
-        path, chosen = Path(os.path.expanduser(source)), None
+    def stored(self, source: PathLike, options: SourceOptions, weights: bool) -> _Parts:
+        path, chosen, config = Path(os.path.expanduser(source)), None, options.config
         if os.path.isfile(path):
             if path.name.endswith(WEIGHT_SUFFIXES):
                 chosen = path.name
@@ -145,13 +144,13 @@ class _Opener:
                 hint = "; `ggufsmith quantize` takes a GGUF" if path.suffix == ".gguf" else ""
                 raise SourceError(f"{path} is not a checkpoint: give the folder with its config.json{hint}")
             source = path.parent
-        repository = self.repository(source, revision, remote)
+        repository = self.repository(source, options.revision, options.remote)
         settings = _own_config(repository) if config is None else self._config(config)
         tensors: dict[str, Stored] = {}
         if weights:
-            tensors = find_weights(repository, chosen or settings.get("transformers_weights"), self._notes)
+            tensors = find_weights(repository, chosen or settings.get("transformers_weights"), self._ctx)
             if repository.has("adapter_config.json"):
-                self._notes.append(f"{repository} also holds an adapter, which is merged only with --lora")
+                self._ctx.note(f"{repository} also holds an adapter, which is merged only with --lora")
         return _Parts(settings, strip_wrappers(tensors), repository.files, repository.name, repository)
 
     def live(self, source: Any, config: Any, tokenizer: Any, weights: bool) -> _Parts:
@@ -218,7 +217,7 @@ def _own_config(repository: Repository) -> dict[str, Any]:
     raise SourceError(f"{repository} has no config.json; {hint}")
 
 
-def _float_type(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> str:
+def float_type_of(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> str:
     """bf16 if the matrices are, and otherwise f16, as llama.cpp's converter chooses."""
     sizes: Counter[str] = Counter()
     for tensor in tensors.values():

@@ -1,5 +1,6 @@
 """Which files hold a checkpoint's weights, decided in the order that transformers uses."""
 
+from ggufsmith.base.context import Context
 from ggufsmith.errors import GgufsmithError, SourceError
 from ggufsmith.source.raw import WeightFile
 from ggufsmith.source.repository import Repository, check_inside
@@ -18,11 +19,11 @@ _ENTRY_POINTS = (
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".index.json")
 
 
-def find_weights(repository: Repository, chosen: object, notes: list[str]) -> dict[str, Stored]:
+def find_weights(repository: Repository, chosen: object, ctx: Context) -> dict[str, Stored]:
     """`chosen` names the weights or their index, as the config's `transformers_weights` may."""
     entry = _entry_point(repository, chosen)
     if entry == _ENTRY_POINTS[0] and chosen is None and repository.has(_ENTRY_POINTS[1]):
-        notes.append(
+        ctx.note(
             f"{repository} holds both {entry} and an index of shards; as in transformers, {entry} is used"
         )
     names = _shard_names(repository, entry) if entry.endswith(".index.json") else [entry]

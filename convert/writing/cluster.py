@@ -11,8 +11,7 @@ from unittest import mock
 
 from ggufsmith import __version__
 from ggufsmith.base import extras
-from ggufsmith.errors import GgufsmithError, NetworkError, UnsupportedError, UsageError
-from ggufsmith.planning.options import Options
+from ggufsmith.errors import GgufsmithError, NetworkError, UnsupportedError
 from ggufsmith.planning.work import Work
 from ggufsmith.writing import executor, writer
 from ggufsmith.writing.work_units import limits_for
@@ -24,9 +23,10 @@ _LOCAL_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS
 
 
 class Workers:
-    def __init__(self, ray: Any, options: Options) -> None:
+    def __init__(self, ray: Any, threads: int | None, max_memory: int | None) -> None:
         self._ray = ray
-        self._options = options
+        self._threads = threads
+        self._max_memory = max_memory
         self._cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
 
     def fill(self, work: Work, report: Callable[[int], None]) -> None:
@@ -34,12 +34,11 @@ class Workers:
         parts = [part for part in work.by_target() if part.jobs]
         # A core a task while there are files enough, and more when there are few.
         narrowest = min(filter(None, self._cores), default=1)
-        threads = self._options.threads or max(1, min(narrowest, sum(self._cores) // max(len(parts), 1)))
+        threads = self._threads or max(1, min(narrowest, sum(self._cores) // max(len(parts), 1)))
         size = sum(target.size for target in work.targets.values())
         task = self._task(_write_part, min(threads, narrowest))
         before = writer.recorded_bytes(work)
-        memory = self._options.size_of("max_memory")
-        running = [task.remote(part, threads, memory, size, __version__) for part in parts]
+        running = [task.remote(part, threads, self._max_memory, size, __version__) for part in parts]
         try:
             while running:
                 finished, running = self._ray.wait(running, num_returns=len(running), timeout=_POLL_SECONDS)
@@ -80,19 +79,15 @@ class Workers:
 
 
 @contextlib.contextmanager
-def connected(address: str, work: Work, options: Options, notes: list[str]) -> Iterator[Workers]:
+def connected(address: str, threads: int | None, max_memory: int | None) -> Iterator[Workers]:
     """Joins the cluster, or starts one for `local`. The caller's own connection is used and kept."""
-    if not work.resumable:
-        raise UsageError("Ray's workers cannot read a model that is in this process's memory. Save it first.")
-    if len(work.targets) == 1 and options.calibration is None:
-        notes.append("One file keeps one Ray worker busy. Add --split-max-size to spread the work.")
     with sealed() if address == "local" else contextlib.nullcontext():
         ray = extras.require("ray", "--ray")
         ours = not ray.is_initialized()
         if ours:
-            _connect(ray, address, options.threads)
+            _connect(ray, address, threads)
     try:
-        yield Workers(ray, options)
+        yield Workers(ray, threads, max_memory)
     finally:
         if ours:
             ray.shutdown()

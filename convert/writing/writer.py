@@ -1,12 +1,13 @@
 """Carries out planned work safely: checks, locks, resumes or starts afresh, and publishes."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ggufsmith.base import atomic, system
-from ggufsmith.base.progress import Progress, ProgressCallback
+from ggufsmith.base.context import Context
 from ggufsmith.base.sizes import format_size
+from ggufsmith.base.wording import listed
 from ggufsmith.errors import WeightError
 from ggufsmith.planning.work import Target, Work
 from ggufsmith.writing import partial, publishing
@@ -16,9 +17,8 @@ from ggufsmith.writing.work_units import output_bytes
 Filler = Callable[[Work, Callable[[int], None]], None]
 
 
-def check_room(work: Work, inputs: Iterable[Path]) -> None:
+def check_room(targets: Sequence[Target], inputs: Iterable[Path]) -> None:
     """Raises if an output is an input or is no file, or if a disk lacks the space."""
-    targets = work.targets.values()
     atomic.refuse_inputs([target.path for target in targets], inputs)
     needs: dict[int, tuple[Path, int]] = {}
     for target in targets:
@@ -34,26 +34,25 @@ def check_room(work: Work, inputs: Iterable[Path]) -> None:
 
 
 @contextlib.contextmanager
-def claimed(work: Work) -> Iterator[None]:
+def claimed(targets: Iterable[Target]) -> Iterator[None]:
     """Makes the output folders, and keeps other runs off these outputs."""
     with contextlib.ExitStack() as locks:
-        for first in dict.fromkeys(target.first for target in work.targets.values()):
+        for first in dict.fromkeys(target.first for target in targets):
             with atomic.writing_to(first):
                 first.parent.mkdir(parents=True, exist_ok=True)
                 locks.enter_context(partial.locked(first))
         yield
 
 
-def write(work: Work, fill: Filler, progress: ProgressCallback | None, notes: list[str]) -> int:
+def write(work: Work, fill: Filler, ctx: Context) -> int:
     """Writes every target of claimed work. Returns the bytes that an earlier run had written already."""
     total = sum(target.size for target in work.targets.values())
 
     def report(done: int) -> None:
-        if progress:
-            progress(Progress("writing", done, total))
+        ctx.report("writing", done, total)
 
     try:
-        _prepare(work, notes)
+        _prepare(work, ctx)
         resumed = recorded_bytes(work)
         report(resumed)
         fill(work, lambda added: report(min(resumed + added, total)))
@@ -83,7 +82,7 @@ def _position(target: Target, work: Work) -> tuple[int, int]:
     return partial.START
 
 
-def _prepare(work: Work, notes: list[str]) -> None:
+def _prepare(work: Work, ctx: Context) -> None:
     publishing.recover(work)
     stale = None
     for target in work.targets.values():
@@ -93,7 +92,7 @@ def _prepare(work: Work, notes: list[str]) -> None:
                     stale = partial.partial_path(target)
                 partial.create(target, work.key)
     if stale:
-        notes.append(
+        ctx.note(
             f"{stale} was left by a run with another source, options or version, so this one started afresh."
         )
 
@@ -107,9 +106,8 @@ def _keep_or_discard(work: Work, error: BaseException) -> None:
             partial.discard(target)
         return
     kept = [path for target in work.targets.values() if (path := partial.partial_path(target)).exists()]
-    where = f"{kept[0]} and {len(kept) - 1} more" if len(kept) > 1 else kept[0]
     error.add_note(
-        f"{format_size(done)} of finished work is kept in {where} "
+        f"{format_size(done)} of finished work is kept in {listed(kept)} "
         f"({format_size(sum(map(system.allocated_bytes, kept)))} on disk). "
         "Run the same command to go on, or delete it."
     )

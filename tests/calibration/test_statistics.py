@@ -14,12 +14,12 @@ from ggufsmith.calibration.matrix_inputs import Wiring
 from ggufsmith.calibration.moments import Moments
 from ggufsmith.calibration.statistics import ENOUGH_TOKENS, layer_statistics
 from ggufsmith.cli.main import main
-from ggufsmith.model.loading import load_model
 from ggufsmith.runner.layer_stream import LayerStream
 from ggufsmith.runner.products import multiply_roughly
 from ggufsmith.runner.skeleton import Skeleton
 from ggufsmith.runner.torch_threads import workers
 from support import llama, tiny
+from support.opening import load_model
 
 IDLE = 5
 

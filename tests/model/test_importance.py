@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from ggufsmith.errors import SourceError, UsageError
-from ggufsmith.model.importance import load_importance, write_imatrix
+from ggufsmith.gguf_io.imatrix_files import write_imatrix
+from ggufsmith.model.importance import load_importance
 from support import llama
+from support.opening import noting
 from support.stacks import gguf_model, write_stack
 
 UP, DOWN, QUERY = (f"blk.0.{part}.weight" for part in ("ffn_up_exps", "ffn_down_exps", "attn_q"))
@@ -47,7 +49,7 @@ def legacy_bytes(means, calls=3):
 
 def test_each_expert_is_divided_by_its_own_count(model, entries, tmp_path):
     notes = []
-    importance = load_importance(written(tmp_path, entries), model, notes)
+    importance = load_importance(written(tmp_path, entries), model, noting(notes))
     sums, counts = entries[UP]
     for copy in (importance, pickle.loads(pickle.dumps(importance))):
         np.testing.assert_allclose(copy.weights(UP), sums / counts[:, None], rtol=1e-6)
@@ -82,7 +84,7 @@ def test_an_expert_without_data_gets_a_default(model, entries, tmp_path, form):
     if form == "legacy":
         path.write_bytes(legacy_bytes(means))
     notes = []
-    importance = load_importance(path, model, notes)
+    importance = load_importance(path, model, noting(notes))
     np.testing.assert_allclose(importance.weights(UP)[2], means[UP][[0, 1, 3]].mean(axis=0), rtol=1e-5)
     np.testing.assert_allclose(importance.weights(DOWN), means[DOWN], rtol=1e-5)
     assert len(notes) == 1
@@ -94,7 +96,7 @@ def test_entries_serve_other_names_for_the_same_input(model, entries, tmp_path):
     entries["blk.0.ffn_gate_up_exps.weight"] = entries.pop(UP)
     del entries["blk.0.ffn_gate_exps.weight"], entries["blk.1.attn_output.weight"]
     notes = []
-    importance = load_importance(written(tmp_path, entries), model, notes)
+    importance = load_importance(written(tmp_path, entries), model, noting(notes))
     np.testing.assert_array_equal(importance.weights("token_embd.weight"), importance.weights(QUERY))
     assert importance.weights(UP).shape == (4, 256)
     assert len(notes) == 1 and "blk.1.attn_output.weight" in notes[0]
@@ -102,11 +104,13 @@ def test_entries_serve_other_names_for_the_same_input(model, entries, tmp_path):
 
 def test_include_and_exclude(model, entries, tmp_path):
     path = written(tmp_path, entries)
-    only, without = (load_importance(path, model, [], **{key: ["attn"]}) for key in ("include", "exclude"))
+    only, without = (
+        load_importance(path, model, noting([]), **{key: ["attn"]}) for key in ("include", "exclude")
+    )
     assert only.weights(UP) is None and only.weights(QUERY) is not None
     assert without.weights(UP) is not None and without.weights(QUERY) is None
     with pytest.raises(UsageError, match="mlp"):
-        load_importance(path, model, [], exclude=["mlp"])
+        load_importance(path, model, noting([]), exclude=["mlp"])
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -1.0])
@@ -115,7 +119,7 @@ def test_bad_numbers_are_refused(model, entries, tmp_path, value, plane):
     entries[UP] = tuple(array.astype(float) for array in entries[UP])
     entries[UP][plane].flat[3] = value
     with pytest.raises(SourceError, match=f"{UP} has non-finite or negative"):
-        load_importance(written(tmp_path, entries), model, [])
+        load_importance(written(tmp_path, entries), model, noting([]))
 
 
 @pytest.mark.parametrize(
@@ -132,7 +136,7 @@ def test_bad_numbers_are_refused(model, entries, tmp_path, value, plane):
 def test_another_models_matrix_is_refused(entries, tmp_path, other):
     model = gguf_model(write_stack(tmp_path / "other.gguf", **{"experts": 4, "width": 64, **other}))
     with pytest.raises(SourceError, match="another model"):
-        load_importance(written(tmp_path, entries), model, [])
+        load_importance(written(tmp_path, entries), model, noting([]))
 
 
 def test_other_files_are_refused(model, entries, tmp_path):
@@ -141,8 +145,8 @@ def test_other_files_are_refused(model, entries, tmp_path):
     for content in (b"", b"some text\n" * 9, legacy[:-5], legacy[:9], whole[:-99], whole[:50]):
         (tmp_path / "bad").write_bytes(content)
         with pytest.raises(SourceError, match="bad"):
-            load_importance(tmp_path / "bad", model, [])
+            load_importance(tmp_path / "bad", model, noting([]))
     with pytest.raises(SourceError, match="no importance matrix"):
-        load_importance(tmp_path / "in.gguf", model, [])
+        load_importance(tmp_path / "in.gguf", model, noting([]))
     with pytest.raises(SourceError, match="cannot read"):
-        load_importance(tmp_path / "absent", model, [])
+        load_importance(tmp_path / "absent", model, noting([]))

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from ggufsmith.model.importance import write_imatrix
-from ggufsmith.planning.tensor_types import OUTTYPES, TypeRequest, choose_types
+from ggufsmith.planning.options import TypeOptions
+from ggufsmith.planning.tensor_types import OUTTYPES, choose_types
+from support.opening import noting
 from support.stacks import gguf_model, peer_types, write_stack
 
 # The ternary types follow llama.cpp's converter instead.
@@ -24,8 +26,10 @@ STACKS = {
 }
 
 
-def ours(model, outtype, **request):
-    return choose_types(model, TypeRequest(outtype, **request), []).types
+def ours(model, outtype, has_importance=False, **options):
+    return choose_types(
+        model, outtype, TypeOptions(**options), noting(None), has_importance=has_importance
+    ).types
 
 
 @pytest.mark.parametrize("stack", STACKS)

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError
-from ggufsmith.planning.tensor_types import OUTTYPES, Choice, TypeRequest, choose_types, recipe_text
+from ggufsmith.planning.options import TypeOptions
+from ggufsmith.planning.tensor_types import OUTTYPES, Choice, choose_types, recipe_text
 from ggufsmith.quant.recipes import files
 from support import llama
+from support.opening import noting
 from support.stacks import file_types, gguf_model, write_stack
 
 
@@ -18,13 +20,13 @@ def model(tmp_path):
     return gguf_model(write_stack(tmp_path / "in.gguf", layers=8, experts=4, width=96))
 
 
-def choose(model, outtype="q4_k_m", notes=None, **request):
-    return choose_types(model, TypeRequest(outtype, **request), [] if notes is None else notes)
+def choose(model, outtype="q4_k_m", notes=None, has_importance=False, **options):
+    return choose_types(model, outtype, TypeOptions(**options), noting(notes), has_importance=has_importance)
 
 
-def with_recipe(model, tmp_path, text, outtype="q4_k_m", encoding="utf-8", **request):
+def with_recipe(model, tmp_path, text, outtype="q4_k_m", encoding="utf-8", has_importance=False, **options):
     (tmp_path / "recipe.toml").write_text(text, encoding=encoding)
-    return choose(model, outtype, recipe=tmp_path / "recipe.toml", **request)
+    return choose(model, outtype, recipe=tmp_path / "recipe.toml", has_importance=False, **options)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -7,6 +7,7 @@ import ggufsmith
 from ggufsmith.model.importance import load_importance
 from ggufsmith.planning.tensor_types import OUTTYPES
 from support import llama, tiny
+from support.opening import noting
 from support.stacks import file_types, gguf_model, peer_types
 
 RECIPES = [name for name in OUTTYPES if name not in ("f32", "q8align", "tq1_0", "tq2_0")]
@@ -38,7 +39,7 @@ def test_both_forms_from_llama_imatrix_agree(tmp_path):
         done = llama.run("llama-imatrix", *arguments, "-c", 16, "-b", 16, "--chunks", 1, "-t", 1, "--no-ppl")
         assert done.returncode == 0, done.stderr
         notes = []
-        loaded.append(load_importance(output, gguf_model(path), notes))
+        loaded.append(load_importance(output, gguf_model(path), noting(notes)))
         # One repeated token does not reach every expert.
         assert len(notes) == 1 and "no data for" in notes[0]
     modern, legacy = loaded

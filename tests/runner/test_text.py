@@ -7,6 +7,7 @@ from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.runner.text import load_tokens
 from ggufsmith.source.files import FolderFiles, MemoryFiles
 from support import llama, tiny
+from support.opening import noting
 
 CHAT = [{"role": "user", "content": llama.TEXT}, {"role": "assistant", "content": "Yes."}]
 
@@ -17,7 +18,7 @@ def files():
 
 
 def load(path, files, tokens=None, context=512, notes=None):
-    return load_tokens(path, files, tokens=tokens, context=context, notes=[] if notes is None else notes)
+    return load_tokens(path, files, tokens=tokens, context=context, ctx=noting(notes))
 
 
 def ids_of(text):

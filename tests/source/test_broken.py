@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError, UsageError, WeightError
-from ggufsmith.source.checkpoint import open_checkpoint
 from ggufsmith.source.local import LocalFile
 from ggufsmith.source.torch_file import read_torch_file
 from support import tiny
@@ -26,6 +25,7 @@ from support.folders import (
     shard,
     weights_of,
 )
+from support.opening import open_checkpoint
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 SECOND = "model-00002-of-00003.safetensors"
@@ -255,19 +255,19 @@ def test_a_bin_with_changed_bytes_raises_only_our_errors(zipped, tmp_path):
 def test_paths_that_are_not_a_checkpoint(tmp_path):
     folder = copied(tiny.checkpoint("llama"), tmp_path)
     with pytest.raises(SourceError, match=r"no folder .*tiny-lama \(did you mean .*tiny-llama\?\)"):
-        open_checkpoint(tmp_path / "tiny-lama", notes=[])
+        open_checkpoint(tmp_path / "tiny-lama")
     with pytest.raises(SourceError, match=r"no config\.json; did you mean .*tiny-llama"):
-        open_checkpoint(tmp_path, notes=[])
+        open_checkpoint(tmp_path)
     (tmp_path / "made.gguf").write_bytes(b"GGUF")
     with pytest.raises(SourceError, match="ggufsmith quantize"):
-        open_checkpoint(tmp_path / "made.gguf", notes=[])
+        open_checkpoint(tmp_path / "made.gguf")
     with pytest.raises(UsageError, match="only to a hub id"):
-        open_checkpoint(folder, revision="v1", notes=[])
+        open_checkpoint(folder, revision="v1")
 
 
 def test_a_file_that_changes_after_planning_is_not_read(tmp_path):
     folder = copied(tiny.checkpoint("llama"), tmp_path)
-    sent_to_a_worker = pickle.dumps(open_checkpoint(folder, notes=[]).tensors[NORM])
+    sent_to_a_worker = pickle.dumps(open_checkpoint(folder).tensors[NORM])
     change_weights(folder, {QUERY: None})
     with pytest.raises(SourceError, match="changed while it was in use"):
         banded(pickle.loads(sent_to_a_worker))
@@ -275,7 +275,7 @@ def test_a_file_that_changes_after_planning_is_not_read(tmp_path):
 
 def test_a_file_that_is_overwritten_while_open_is_not_read(tmp_path):
     folder = copied(tiny.checkpoint("llama"), tmp_path)
-    tensor = open_checkpoint(folder, notes=[]).tensors[NORM]
+    tensor = open_checkpoint(folder).tensors[NORM]
     banded(tensor)
     with (folder / "model.safetensors").open("r+b") as file:
         file.seek(-4, 2)

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import ggufsmith
-from ggufsmith.source.checkpoint import open_checkpoint
 from support import tiny
 from support.converted import converted
 from support.folders import (
@@ -28,6 +27,7 @@ from support.folders import (
     shard,
     weights_of,
 )
+from support.opening import open_checkpoint
 
 FAMILY = "qwen3_moe"
 
@@ -195,7 +195,7 @@ def test_gives_the_same_file_as_a_clean_folder(case, tmp_path):
 def test_transformers_takes_the_same_weights(change, tmp_path):
     folder = copied(tiny.checkpoint("llama"), tmp_path)
     change(folder)
-    ours = open_checkpoint(folder, notes=[]).tensors["model.norm.weight"]
+    ours = open_checkpoint(folder).tensors["model.norm.weight"]
     assert banded(ours).tolist() == tiny.load(folder).model.norm.weight.tolist()
 
 
@@ -216,7 +216,7 @@ def test_more_shards_than_may_be_open(tmp_path):
     original = tiny.checkpoint(FAMILY, num_hidden_layers=5)
     folder = copied(original, tmp_path)
     assert len(shard(folder, 200)) == 200
-    tensors = open_checkpoint(folder, notes=[]).tensors
+    tensors = open_checkpoint(folder).tensors
     expected = weights_of(original)
     assert all(torch.equal(torch.from_numpy(banded(tensors[key])), expected[key]) for key in expected)
     assert len([file for file in psutil.Process().open_files() if str(tmp_path) in file.path]) <= 64
@@ -225,7 +225,7 @@ def test_more_shards_than_may_be_open(tmp_path):
 def test_a_snapshot_in_the_cache_is_named_after_its_repository(tmp_path):
     snapshot = tmp_path / "models--owner--Tiny-Model" / "snapshots" / ("0123456789" * 4)
     shutil.copytree(tiny.checkpoint(FAMILY), snapshot)
-    checkpoint = open_checkpoint(snapshot, notes=[])
+    checkpoint = open_checkpoint(snapshot)
     assert (checkpoint.name, checkpoint.hub_id) == ("Tiny-Model", "owner/Tiny-Model")
 
 
@@ -233,18 +233,18 @@ def test_a_snapshot_in_the_cache_is_named_after_its_repository(tmp_path):
 def test_auto_follows_the_tensors_and_not_the_config(dtype, chosen, tmp_path):
     folder = copied(tiny.checkpoint("llama", dtype=dtype), tmp_path)
     change_json(folder / "config.json", dtype="float16" if chosen == "bf16" else "bfloat16")
-    assert open_checkpoint(folder, notes=[]).float_type == chosen
+    assert open_checkpoint(folder).float_type == chosen
 
 
 def test_identity_follows_the_source_and_not_what_lies_beside_it(tmp_path):
     folder = copied(tiny.checkpoint("llama"), tmp_path)
-    identities = [open_checkpoint(folder, notes=[]).identity]
+    identities = [open_checkpoint(folder).identity]
     ggufsmith.convert(folder)
     (folder / "convert.log").write_text("started")
-    assert open_checkpoint(folder, notes=[]).identity == identities[0]
+    assert open_checkpoint(folder).identity == identities[0]
     for name in (WEIGHTS, "tokenizer.json", "chat_template.jinja"):
         os.utime(folder / name, (1, 1))
-        identities.append(open_checkpoint(folder, notes=[]).identity)
+        identities.append(open_checkpoint(folder).identity)
     assert len(set(identities)) == 4
 
 

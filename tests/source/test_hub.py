@@ -11,7 +11,6 @@ from huggingface_hub import constants
 
 import ggufsmith
 from ggufsmith.errors import NetworkError, OutputError, SourceError
-from ggufsmith.source.checkpoint import open_checkpoint
 from ggufsmith.source.hub import client, remote
 from support import tiny
 from support.folders import (
@@ -25,6 +24,7 @@ from support.folders import (
     weights_of,
 )
 from support.hub import TOKEN
+from support.opening import open_checkpoint
 from support.quantizers import bitsandbytes_4bit, compressed, fp8, gptq, quantized_copies
 
 MODEL = "owner/tiny"
@@ -82,12 +82,12 @@ def test_a_cached_model_costs_one_request_and_works_without_the_hub(hub, folder,
 @EITHER_WAY
 def test_follows_the_branch_unless_a_revision_is_given(streamed, hub, folder, tmp_path):
     old_commit, old = hub.main[MODEL], tensors(MODEL, remote=streamed)
-    identity = open_checkpoint(MODEL, remote=streamed, notes=[]).identity
+    identity = open_checkpoint(MODEL, remote=streamed).identity
     newer = copied(tiny.checkpoint("qwen3_moe", dtype="bf16"), tmp_path / "newer")
     change_weights(newer, {NORM: torch.ones(128)})
     hub.publish(MODEL, newer)
     assert tensors(MODEL, remote=streamed) == tensors(newer) != old
-    assert open_checkpoint(MODEL, remote=streamed, notes=[]).identity != identity
+    assert open_checkpoint(MODEL, remote=streamed).identity != identity
     assert tensors(MODEL, remote=streamed, revision=old_commit) == old
     assert "main" not in {request.revision for request in hub.requests if request.kind != "revision"}
 
@@ -129,7 +129,7 @@ def test_a_download_that_cannot_fit_suggests_streaming(hub, folder, monkeypatch)
     usage = shutil.disk_usage(folder)._replace(free=1_000_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     with pytest.raises(OutputError, match="--remote"):
-        open_checkpoint(MODEL, notes=[])
+        open_checkpoint(MODEL)
     assert hub.weight_bytes == 0
 
 
@@ -164,7 +164,7 @@ def test_streaming_fetches_each_byte_about_once_and_stores_none(kind, hub, tmp_p
     assert tensors(MODEL, remote=True, threads=3) == tensors(folder)
     assert hub.weight_bytes <= 1.05 * size_of(folder)
     # These two keep a record beside each tensor, which planning has to fetch.
-    records = len(open_checkpoint(folder, notes=[]).tensors) if kind in ("bin", "nf4") else 0
+    records = len(open_checkpoint(folder).tensors) if kind in ("bin", "nf4") else 0
     assert len(hub.requests) < 50 + records
     assert sum(path.lstat().st_size for path in (tmp_path / "cache").rglob("*") if path.is_file()) < 100_000
 
@@ -290,7 +290,7 @@ def test_a_lost_connection_resumes_without_fetching_again(hub, tmp_path):
 
 
 def test_another_process_reads_only_its_own_rows(hub, folder):
-    sent = pickle.dumps(open_checkpoint(MODEL, remote=True, notes=[]).tensors)
+    sent = pickle.dumps(open_checkpoint(MODEL, remote=True).tensors)
     assert TOKEN.encode() not in sent
     hub.gated.add(MODEL)
     hub.weight_bytes = 0

@@ -13,7 +13,6 @@ from ggufsmith.base.bounded_cache import Allowance
 from ggufsmith.base.scratch import Scratch
 from ggufsmith.errors import SourceError, UnsupportedError, WeightError
 from ggufsmith.source import elements, raw
-from ggufsmith.source.checkpoint import open_checkpoint
 from support import tiny
 from support.folders import (
     assert_refused,
@@ -27,6 +26,7 @@ from support.folders import (
     values_of,
     weights_of,
 )
+from support.opening import open_checkpoint
 from support.quantizers import (
     awq,
     bitsandbytes_4bit,
@@ -109,7 +109,7 @@ def copies(form, tmp_path, family="llama"):
 @pytest.mark.parametrize("form", FORMS)
 def test_decodes_as_its_library_does(form, tmp_path):
     stored, decoded = copies(form, tmp_path)
-    tensors = pickle.loads(pickle.dumps(open_checkpoint(stored, notes=[]).tensors))
+    tensors = pickle.loads(pickle.dumps(open_checkpoint(stored).tensors))
     expected = weights_of(decoded)
     assert tensors.keys() == expected.keys()
     for name, tensor in tensors.items():
@@ -187,7 +187,7 @@ def test_a_gptq_model_in_memory_is_refused(tmp_path):
 def test_a_config_that_wrongly_claims_symmetry_does_no_harm(tmp_path):
     stored, decoded = copies("gptq", tmp_path)
     change_json(stored / "config.json", quantization_config=GPTQ | {"sym": True})
-    tensor = open_checkpoint(stored, notes=[]).tensors[f"{QUERY}.weight"]
+    tensor = open_checkpoint(stored).tensors[f"{QUERY}.weight"]
     expected = gguf.quantize(weights_of(decoded)[f"{QUERY}.weight"].numpy(), gguf.GGMLQuantizationType.Q4_0)
     assert np.array_equal(tensor.read_blocks(0, tensor.shape[0], Scratch()), expected)
 
@@ -266,7 +266,7 @@ def test_is_refused(form, change, error, words, tmp_path):
 
 def test_a_weight_larger_than_the_allowance_is_still_read_once(tmp_path, monkeypatch):
     stored, _ = copies("gptq act-order", tmp_path)
-    weight = open_checkpoint(stored, notes=[]).tensors[f"{QUERY}.weight"]
+    weight = open_checkpoint(stored).tensors[f"{QUERY}.weight"]
     reads, read_all = [], raw.read_all
     monkeypatch.setattr(raw, "_WHOLE_TENSORS", Allowance(10_000))
     monkeypatch.setattr(raw, "read_all", lambda part: reads.append(part.shape) or read_all(part))

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 import ggufsmith
 from ggufsmith.base.scratch import Scratch
 from ggufsmith.gguf_io.header import read_header
-from ggufsmith.source.checkpoint import open_checkpoint
 from ggufsmith.source.elements import row_count
 from ggufsmith.source.raw import read_floats
+from support.opening import open_checkpoint
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -76,7 +76,7 @@ class Bytes:
 
 def values_of(source, **options):
     """Each tensor as f32, read in uneven bands so that blocks and words are cut."""
-    tensors = open_checkpoint(source, notes=[], **options).tensors
+    tensors = open_checkpoint(source, **options).tensors
     return {name: banded(tensor) for name, tensor in tensors.items()}
 
 

@@ -13,12 +13,11 @@ import ray
 from ray.cluster_utils import Cluster
 
 import ggufsmith
-from ggufsmith.commands.pipeline import convert_model
-from ggufsmith.model.loading import load_model
-from ggufsmith.planning.options import Options
+from ggufsmith.commands.pipeline import Options, choose_outputs, write_outputs
 from ggufsmith.source.stored import Stored
 from ggufsmith.writing import cluster
 from support import llama, tiny
+from support.opening import load_model
 
 SPLIT = {"outtype": "q4_0,q8align", "split_max_size": "4M"}
 
@@ -86,9 +85,9 @@ def test_files_equal_the_threaded_runs_though_a_worker_is_killed(address, tmp_pa
         name: Watched(tensor, name.endswith("1.ffn.experts.mlp.w1")) for name, tensor in model.stored.items()
     }
     options = Options(split_max_size=SPLIT["split_max_size"], ray=address)
-    result = convert_model(
-        replace(model, stored=stored), tmp_path / "again" / "model.gguf", SPLIT["outtype"], options
-    )
+    model, ctx = replace(model, stored=stored), options.start()
+    outputs = choose_outputs(model, tmp_path / "again" / "model.gguf", SPLIT["outtype"], options, ctx)
+    result = write_outputs(outputs, None, options, ctx, started=0)
     assert contents(result) == expected
     assert (tmp_path / "killed").exists() and len(list(tmp_path.glob("node-*"))) == 2
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ggufsmith.base import atomic, system
-from ggufsmith.base.progress import Progress, ProgressCallback
+from ggufsmith.base.context import Context
+from ggufsmith.base.progress import ProgressCallback
 from ggufsmith.commands.edit.changes import MetadataChange, edited
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.gguf_io.header import encode_header
@@ -60,8 +61,8 @@ def edit(
         raise UsageError("Nothing to edit: name a key to set or to remove.")
     opened = open_gguf(file)
     first = opened.headers[0]
-    notes: list[str] = []
-    metadata, changes = edited(first.metadata, set or {}, remove, notes)
+    ctx = Context(progress=progress)
+    metadata, changes = edited(first.metadata, set or {}, remove, ctx)
     header = encode_header(metadata, first.tensors, first.big_endian)
     targets = _targets(opened.paths, dest)
     # Only the first part of a split model holds the metadata.
@@ -73,8 +74,8 @@ def edit(
         for source, target, other in list(zip(opened.paths, targets, opened.headers, strict=True))[1:]:
             copies.append(_Copy(source, target, b"", 0, other.file_size))
     if not dry_run and (changes or targets != opened.paths):
-        _write(copies, progress)
-    return EditResult(paths=targets, changes=changes, notes=tuple(notes))
+        _write(copies, ctx)
+    return EditResult(paths=targets, changes=changes, notes=tuple(ctx.notes))
 
 
 def _targets(sources: tuple[Path, ...], dest: str | os.PathLike[str] | None) -> tuple[Path, ...]:
@@ -89,7 +90,7 @@ def _targets(sources: tuple[Path, ...], dest: str | os.PathLike[str] | None) -> 
     return sources if in_place else tuple(targets)
 
 
-def _write(copies: list[_Copy], progress: ProgressCallback | None) -> None:
+def _write(copies: list[_Copy], ctx: Context) -> None:
     total = sum(copy.size for copy in copies)
     done = 0
     with atomic.writing_to(copies[0].target), ExitStack() as pending:
@@ -103,8 +104,7 @@ def _write(copies: list[_Copy], progress: ProgressCallback | None) -> None:
                     start = output.tell()
                     done += output.write(chunk)
                     system.start_writeback(output.fileno(), start, len(chunk))
-                    if progress:
-                        progress(Progress("Writing", done, total))
+                    ctx.report("Writing", done, total)
                 output.flush()
                 system.sync(output.fileno())
             if _version(copy.source) != before or before[0] != copy.stop:

@@ -41,7 +41,7 @@ class MetadataChange:
 
 
 def edited(
-    metadata: Metadata, assigned: Mapping[str, Any], removed: Iterable[str], notes: list[str]
+    metadata: Metadata, assigned: Mapping[str, Any], removed: Iterable[str], ctx: Context
 ) -> tuple[Metadata, tuple[MetadataChange, ...]]:
     """The new metadata, in which keys keep their places, and how it differs."""
     result = dict(metadata)
@@ -58,18 +58,18 @@ def edited(
         try:
             if key in removed:
                 raise ValueError("it is also to be removed")
-            result[key] = _value(result, key, stated_type, assigned[typed_key], notes)
+            result[key] = _value(result, key, stated_type, assigned[typed_key], ctx)
         except ValueError as error:
             problems.append(f"Cannot set {key}: {error}.")
     if problems:
         raise UsageError(*problems)
     if result.get("general.name") is not metadata.get("general.name"):
-        keep_name_loadable(result, Context(on_note=notes.append))
+        keep_name_loadable(result, ctx)
     if _is_byte_level(result) and _PRE in result and result[_PRE] is not metadata.get(_PRE):
-        check_override(str(result[_PRE]), Context(on_note=notes.append))
+        check_override(str(result[_PRE]), ctx)
     _list_named_templates(metadata, result)
     changes = tuple(_changes(metadata, result))
-    notes += _cautions(result, changes)
+    ctx.note(*_cautions(result, changes))
     return result, changes
 
 
@@ -96,7 +96,7 @@ def _suggestion(key: str, metadata: Metadata) -> str:
     return f" (but it has {near[0]})" if near else ""
 
 
-def _value(metadata: Metadata, key: str, stated_type: str, given: Any, notes: list[str]) -> MetaValue:
+def _value(metadata: Metadata, key: str, stated_type: str, given: Any, ctx: Context) -> MetaValue:
     _refuse_fixed(key)
     if not re.fullmatch(r"[!-~]+", key):
         raise ValueError("a key is printable ASCII without spaces, like general.name")
@@ -105,7 +105,7 @@ def _value(metadata: Metadata, key: str, stated_type: str, given: Any, notes: li
         raise ValueError(f"llama.cpp reads it as {required}, not as {stated_type}")
     type = stated_type or required or (type_name(metadata[key]) if key in metadata else None)
     if type is None:
-        type = _type_of_new_key(metadata, key, given, notes)
+        type = _type_of_new_key(metadata, key, given, ctx)
     if _TOKEN_ID.fullmatch(key):
         return _token_id(metadata, given)
     value = coercion.coerced(given, type)
@@ -114,14 +114,14 @@ def _value(metadata: Metadata, key: str, stated_type: str, given: Any, notes: li
     return value
 
 
-def _type_of_new_key(metadata: Metadata, key: str, given: Any, notes: list[str]) -> str:
+def _type_of_new_key(metadata: Metadata, key: str, given: Any, ctx: Context) -> str:
     suggestion = _suggestion(key, metadata)
     if isinstance(given, str) and key.startswith((f"{metadata.get('general.architecture')}.", "tokenizer.")):
         raise ValueError(
             f"the file has no such key{suggestion}. To add it, state its type, like {key}:u32 or {key}:f32"
         )
     if suggestion:
-        notes.append(f"{key} is new to the file{suggestion}.")
+        ctx.note(f"{key} is new to the file{suggestion}.")
     return coercion.natural_type(given)
 
 

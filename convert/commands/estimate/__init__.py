@@ -1,88 +1,70 @@
 """`estimate`: what will I get, and will it fit?"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from ggufsmith.archs.config import shown
 from ggufsmith.archs.kinds import U32_MAX
+from ggufsmith.base.context import Context
+from ggufsmith.base.options import PathLike, taking
 from ggufsmith.commands.estimate import counts, rank_matrices
 from ggufsmith.commands.estimate.estimates import Estimate, SizeEstimate
-from ggufsmith.commands.estimate.model_lookup import Found, find_model
+from ggufsmith.commands.estimate.model_lookup import find_model
+from ggufsmith.commands.pipeline import Options, choose_outputs
 from ggufsmith.errors import UsageError
-from ggufsmith.model.importance import load_importance
+from ggufsmith.model.importance import with_importance
 from ggufsmith.model.loading import Model
-from ggufsmith.planning.layout import lay_out_files
-from ggufsmith.planning.options import Options, PathLike
-from ggufsmith.planning.planner import outtypes_of
-from ggufsmith.planning.tensor_types import (
-    OUTTYPES,
-    Choice,
-    Overrides,
-    TypeRequest,
-    choose_types,
-    model_count,
-    pinned_tensors,
-)
-from ggufsmith.quant.recipes.rules import is_routed
+from ggufsmith.planning.options import TypeOptions
+from ggufsmith.planning.outputs import Output, outtypes_of
+from ggufsmith.planning.tensor_types import OUTTYPES
+from ggufsmith.quant.tensor_names import is_routed
 
 _USUAL = ("bf16", "q8align", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "iq4_xs", "q3_k_m", "q2_k")
 
 
-def estimate(
-    source: PathLike | Mapping[str, Any],
-    outtype: str | Sequence[str] | None = None,
-    *,
-    context: int | None = None,
-    tp: int | Sequence[int] = (),
-    ep: int | Sequence[int] = (),
-    revision: str | None = None,
-    mtp: bool = True,
-    pure: bool = False,
-    tensor_types: Overrides = (),
-    output_tensor_type: str | None = None,
-    token_embedding_type: str | None = None,
-    recipe: PathLike | None = None,
-    imatrix: PathLike | None = None,
-) -> Estimate:
+@dataclass(frozen=True)
+class EstimateRequest(TypeOptions):
+    source: PathLike | Mapping[str, Any]
+    outtype: str | Sequence[str] | None = None
+    _: KW_ONLY
+    context: int | None = None
+    tp: int | Sequence[int] = ()
+    ep: int | Sequence[int] = ()
+    revision: str | None = None
+    mtp: bool = True
+
+
+@taking(EstimateRequest)
+def estimate(request: EstimateRequest) -> Estimate:
     """A model's sizes in each output type, and its shapes on each rank, without reading its weights.
 
     `source` is a folder, a hub id, a config.json or its contents, or a name from the built-in catalogue.
     `outtype` is as for `convert`, or "all"; the default is the usual types. `context` defaults to the model's
     longest. Every size of `tp` is paired with every size of `ep`.
     """
-    tps, eps = _counts("tp", tp), _counts("ep", ep)
+    ctx, outtype, context = Context(), request.outtype, request.context
+    tps, eps = _counts("tp", request.tp), _counts("ep", request.ep)
     _counts("context", () if context is None else context)
     asked = None if outtype is None or outtype == "all" else outtypes_of(outtype)
-    found = find_model(source, revision, mtp)
-    model, notes = found.model, list(found.model.notes)
-    if imatrix is not None:
-        model = replace(model, metadata=model.metadata | load_importance(imatrix, model, notes).metadata)
-
-    request = TypeRequest(
-        "",
-        pure=pure,
-        tensor_types=tensor_types,
-        output_tensor_type=output_tensor_type,
-        token_embedding_type=token_embedding_type,
-        recipe=recipe,
-        has_importance=imatrix is not None,
-    )
+    found = find_model(request.source, request.revision, request.mtp, ctx)
+    model, _ = with_importance(found.model, request.imatrix, ctx)
     if asked is None:
-        offered = OUTTYPES if outtype else ("auto",) if recipe else _USUAL
-        asked = [name for name in offered if name != "q8align" or (not pure and _suits_q8align(model))]
-    choices = {}
+        offered = OUTTYPES if outtype else ("auto",) if request.recipe else _USUAL
+        asked = [
+            name for name in offered if name != "q8align" or (not request.pure and _suits_q8align(model))
+        ]
+    options = Options(**{field.name: getattr(request, field.name) for field in fields(TypeOptions)})
+    outputs = {}
     for name in asked:
-        floats = model.checkpoint.float_type if model.checkpoint else "bf16"
-        choice = _choose(found, replace(request, outtype=floats if name == "auto" else name))
-        choices[choice.label.lower() if recipe or name == "auto" else name] = choice
+        [output] = choose_outputs(model, "model.gguf", name, options, ctx.muted())
+        outputs[output.choice.label.lower() if request.recipe or name == "auto" else name] = output
 
-    longest = model_count(model, "context_length")
+    longest = model.count("context_length")
     if context is not None and context > longest:
-        notes.append(f"The model's own context is only {longest:,} tokens.")
+        ctx.note(f"The model's own context is only {longest:,} tokens.")
     total, active, predicting = counts.parameter_counts(model)
-    types = {name: choice.types for name, choice in choices.items()}
+    types = {name: output.choice.types for name, output in outputs.items()}
     return Estimate(
         name=found.name,
         architecture=model.architecture,
@@ -92,9 +74,9 @@ def estimate(
         mtp_parameters=predicting,
         context=context or longest,
         kv_cache_size=counts.kv_cache_size(model, context or longest),
-        sizes=tuple(_sized(model, name, choice) for name, choice in choices.items()),
+        sizes=tuple(_sized(name, output) for name, output in outputs.items()),
         shardings=rank_matrices.shardings(model, types, tps or [1], eps or [1]) if tps or eps else (),
-        notes=tuple(dict.fromkeys(notes)),
+        notes=tuple(ctx.notes),
     )
 
 
@@ -110,21 +92,8 @@ def _suits_q8align(model: Model) -> bool:
     return bool(shapes) and not any(rows % 2 or columns % 32 for _, rows, columns in shapes)
 
 
-def _choose(found: Found, request: TypeRequest) -> Choice:
-    choice = choose_types(found.model, request, [])
-    # Without the tensors, only the config tells that the experts are MXFP4, which a conversion keeps.
-    quantization = found.config.get("quantization_config")
-    stated = isinstance(quantization, Mapping) and quantization.get("quant_method") == "mxfp4"
-    if found.origin == "checkpoint" or not stated or request.outtype in ("f32", "q8align"):
-        return choice
-    kept = {name for name in choice.types if is_routed(name) and name.endswith(".weight")}
-    kept -= pinned_tensors(found.model, request)
-    fallbacks = {name: kind for name, kind in choice.fallbacks.items() if name not in kept}
-    return replace(choice, types=choice.types | dict.fromkeys(kept, "mxfp4"), fallbacks=fallbacks)
-
-
-def _sized(model: Model, outtype: str, choice: Choice) -> SizeEstimate:
-    file = lay_out_files(model, choice, Path("model.gguf"), Options())[0].file
+def _sized(outtype: str, output: Output) -> SizeEstimate:
+    file = output.files[0].file
     experts = sum(tensor.size for tensor in file.tensors if is_routed(tensor.name))
     return SizeEstimate(
         outtype=outtype,
@@ -132,5 +101,5 @@ def _sized(model: Model, outtype: str, choice: Choice) -> SizeEstimate:
         bits_per_weight=file.bits_per_weight,
         expert_size=experts,
         other_size=sum(tensor.size for tensor in file.tensors) - experts,
-        fallbacks=len(choice.fallbacks),
+        fallbacks=len(output.choice.fallbacks),
     )

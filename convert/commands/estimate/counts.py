@@ -1,20 +1,19 @@
 """Parameters and the KV cache, counted from a model's tensors and keys."""
 
 from ggufsmith.model.loading import Model
-from ggufsmith.planning.tensor_types import model_count
-from ggufsmith.quant.recipes.rules import is_routed, layer_of
+from ggufsmith.quant.tensor_names import is_routed, layer_of
 
 _F16, _F32 = 2, 4
 
 
 def own_layers(model: Model) -> int:
     """The layers before any for multi-token prediction."""
-    return model_count(model, "block_count") - model_count(model, "nextn_predict_layers")
+    return model.count("block_count") - model.count("nextn_predict_layers")
 
 
 def parameter_counts(model: Model) -> tuple[int, int, int]:
     """All parameters and those that one token meets, both without the MTP layers, and then those layers'."""
-    layers, used = own_layers(model), model_count(model, "expert_used_count")
+    layers, used = own_layers(model), model.count("expert_used_count")
     total = active = predicting = 0
     # Where llama.cpp cannot tie the head, the file holds the embedding twice.
     copied = model.tensors.get("output.weight") is model.tensors["token_embd.weight"]
@@ -34,7 +33,7 @@ def kv_cache_size(model: Model, context: int) -> int:
 
 def _layer_cache(model: Model, layer: int, context: int) -> int:
     def count(key: str, default: int = 0) -> int:
-        return model_count(model, key, default)
+        return model.count(key, default)
 
     if (convolution := model.tensors.get(f"blk.{layer}.ssm_conv1d.weight")) is not None:
         channels, kernel = convolution.shape

@@ -4,10 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ggufsmith.base.context import Context
 from ggufsmith.commands.estimate import catalogue
 from ggufsmith.errors import GgufsmithError, NetworkError, SourceError
-from ggufsmith.model.loading import Model, declared_model, load_model
-from ggufsmith.source.checkpoint import open_checkpoint
+from ggufsmith.model.loading import Model, ModelOptions, declared_model, load_model
+from ggufsmith.quant.tensor_names import is_routed
+from ggufsmith.source.checkpoint import SourceOptions, float_type_of, open_checkpoint
 
 _PATIENCE_SECONDS = 3
 _NO_VOCABULARY = "Sizes leave out the vocabulary, which adds a few MB."
@@ -17,21 +19,28 @@ class Found(NamedTuple):
     model: Model
     name: str
     origin: str
-    config: Mapping[str, Any]
 
 
-def find_model(source: str | os.PathLike[str] | Mapping[str, Any], revision: str | None, mtp: bool) -> Found:
+class _StatedMxfp4(NamedTuple):
+    """Stands in for a tensor that only the config says is MXFP4, which a conversion keeps."""
+
+    native: str = "mxfp4"
+
+
+def find_model(
+    source: str | os.PathLike[str] | Mapping[str, Any], revision: str | None, mtp: bool, ctx: Context
+) -> Found:
     """A checkpoint's headers win over its config, and a config that can be read over the catalogue."""
     if isinstance(source, Mapping):
-        return _of_config(source, str(source.get("model_type", "model")), "config", mtp, [])
+        return _of_config(source, str(source.get("model_type", "model")), "config", mtp, ctx)
     text = os.path.expanduser(source)
     if os.path.exists(text):
-        return _read(text, revision, mtp, remote=False)
+        return _read(text, revision, mtp, ctx, remote=False)
 
     entry = catalogue.find(text)
     if entry is None:
         try:
-            return _read(text, revision, mtp, remote=True)
+            return _read(text, revision, mtp, ctx, remote=True)
         except (SourceError, NetworkError) as error:
             near = catalogue.nearest(text)
             names = ", ".join(each.name for each in catalogue.entries())
@@ -41,11 +50,12 @@ def find_model(source: str | os.PathLike[str] | Mapping[str, Any], revision: str
     if "/" in text and text.casefold() in map(str.casefold, (entry.hub_id, *entry.aliases)):
         try:
             if _has_config(text, revision):
-                return _read(text, revision, mtp, remote=True)
+                return _read(text, revision, mtp, ctx, remote=True)
         except (SourceError, NetworkError) as error:
             note += f" ({error.problems[0]})"
         note += ", since the hub's cannot be read"
-    return _of_config(entry.config, entry.hub_id, "catalogue", mtp, [f"{note}."])
+    ctx.note(f"{note}.")
+    return _of_config({"dtype": "bfloat16", **entry.config}, entry.hub_id, "catalogue", mtp, ctx)
 
 
 def _has_config(hub_id: str, revision: str | None) -> bool:
@@ -62,28 +72,36 @@ def _has_config(hub_id: str, revision: str | None) -> bool:
     return True
 
 
-def _read(place: str, revision: str | None, mtp: bool, *, remote: bool) -> Found:
-    notes: list[str] = []
-    described = open_checkpoint(place, revision=revision, weights=False, notes=notes)
+def _read(place: str, revision: str | None, mtp: bool, ctx: Context, *, remote: bool) -> Found:
+    reading = SourceOptions(revision=revision, remote=remote)
+    described = open_checkpoint(place, reading, ctx, weights=False)
     name = described.hub_id or described.name
     if not (place.endswith(".json") and os.path.isfile(place)):
         try:
-            model = load_model(place, revision=revision, remote=remote, mtp=mtp, for_sizes=True)
+            model = load_model(place, reading, ModelOptions(mtp=mtp), ctx, for_sizes=True)
         except GgufsmithError as error:
-            notes.append(f"Only the config was used, and a conversion would stop: {error.problems[0]}")
+            ctx.note(f"Only the config was used, and a conversion would stop: {error.problems[0]}")
         else:
-            return Found(model, name, "checkpoint", described.config)
-    return _of_config(described.config, name, "config", mtp, notes)
+            return Found(model, name, "checkpoint")
+    return _of_config(described.config, name, "config", mtp, ctx)
 
 
-def _of_config(config: Mapping[str, Any], name: str, origin: str, mtp: bool, notes: list[str]) -> Found:
+def _of_config(config: Mapping[str, Any], name: str, origin: str, mtp: bool, ctx: Context) -> Found:
     declared = declared_model(config, None, mtp=mtp)
+    ctx.note(_NO_VOCABULARY, *declared.notes)
+    stored: dict[str, Any] = {}
+    quantization = config.get("quantization_config")
+    if isinstance(quantization, Mapping) and quantization.get("quant_method") == "mxfp4":
+        experts = [
+            view for name, view in declared.tensors.items() if is_routed(name) and len(view.shape) == 3
+        ]
+        stored = {leaf: _StatedMxfp4() for view in experts for leaf in view.sources()}
     model = Model(
         architecture=declared.architecture,
         metadata={"general.architecture": declared.architecture, **declared.metadata},
         tensors=declared.tensors,
-        stored={},
-        notes=(*notes, _NO_VOCABULARY, *declared.notes),
+        stored=stored,
+        float_type=float_type_of({}, config),
         declared=declared,
     )
-    return Found(model, name, origin, config)
+    return Found(model, name, origin)

@@ -13,7 +13,7 @@ from ggufsmith.commands.estimate.estimates import RankMatrix, Sharding
 from ggufsmith.gguf_io.planes import planes
 from ggufsmith.model import sharding
 from ggufsmith.model.loading import Model
-from ggufsmith.quant.recipes.rules import is_routed, layer_of
+from ggufsmith.quant.tensor_names import is_routed, layer_of
 
 # Each output type's tensor types.
 Types = Mapping[str, Mapping[str, str]]

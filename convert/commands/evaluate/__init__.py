@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,18 @@ from numpy.typing import NDArray
 
 from ggufsmith.archs.view import Source
 from ggufsmith.base import extras
-from ggufsmith.base.progress import ProgressCallback
-from ggufsmith.calibration.settings import CalibrationSettings
+from ggufsmith.base.context import Context, RunOptions
+from ggufsmith.base.options import PathLike, taking
+from ggufsmith.base.wording import listed
 from ggufsmith.commands.evaluate.scores import Evaluation, Measurement, Score
 from ggufsmith.commands.verify import load_like, paired
 from ggufsmith.commands.verify.hyperparameters import check_hyperparameters
 from ggufsmith.commands.verify.tokens import check_vocabulary
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.model.loading import Model
-from ggufsmith.planning.options import PathLike
+from ggufsmith.runner.options import TextOptions
 from ggufsmith.runner.text import load_tokens, tokenizer_files_of
+from ggufsmith.source.checkpoint import SourceOptions
 from ggufsmith.source.gguf_file import GgufFile, open_gguf
 
 DEFAULT_TOKENS = 8192
@@ -29,49 +31,43 @@ _SHORTEST_CONTEXT = 8
 _TAIL = 0.999
 
 
-def evaluate(
-    files: PathLike | Sequence[PathLike],
-    source: Any,
-    *,
-    text: PathLike,
-    tokens: int | None = None,
-    context: int = 512,
-    config: Any = None,
-    tokenizer: Any = None,
-    lora: PathLike | None = None,
-    revision: str | None = None,
-    remote: bool = False,
-    device: str = "cpu",
-    threads: int | None = None,
-    progress: ProgressCallback | None = None,
-) -> Evaluation:
+@dataclass(frozen=True)
+class EvaluateRequest(RunOptions, SourceOptions, TextOptions):
+    files: PathLike | Sequence[PathLike]
+    source: Any
+
+    def problems(self) -> Iterator[str]:
+        yield from self.at_least(tokens=_SHORTEST_CONTEXT, context=_SHORTEST_CONTEXT)
+
+
+@taking(EvaluateRequest)
+def evaluate(request: EvaluateRequest) -> Evaluation:
     """Scores each file against the checkpoint that it was made from, which is given as to `convert`.
 
     The first `tokens` of the text (8192, or all of a shorter one) are cut into chunks of `context`, and
     the second half of each is scored, as by llama-perplexity. Needs torch and transformers.
     """
+    ctx, files, text = request.start(), request.files, request.text
     paths = [files] if isinstance(files, str | os.PathLike) else list(files)
-    _check_arguments(paths, tokens, context, threads)
-    CalibrationSettings(text=text, device=device)
+    if not paths:
+        raise UsageError("Name at least one GGUF file.")
     if not os.path.isfile(text):
         # Opening the source may mean downloading it.
         raise SourceError(f"The text {text} is missing or is not a file. Give a file of text or JSON Lines.")
     opened = [open_gguf(path) for path in paths]
-    options = {"config": config, "tokenizer": tokenizer, "lora": lora, "revision": revision, "remote": remote}
-    notes: list[str] = []
     models = []
     for file in opened:
         if not file.tensors:
             raise SourceError(f"{file.paths[0]} holds no tensors, so it cannot be run.")
-        reference = load_like(file, source, None, {**options, "progress": progress}, [])
-        models.append(_as_model(file, reference, notes))
-    ids = _chunks(text, reference, tokens, context, notes)
+        reference, _ = load_like(file, request.source, request, ctx.muted())
+        models.append(_as_model(file, reference, ctx))
+    ids = _chunks(text, reference, request.tokens, request.context, ctx)
 
     for module in ("torch", "transformers"):
         extras.require(module, "evaluating a file")
     from ggufsmith.commands.evaluate.comparison import compare
 
-    reference_loss, outcomes = compare(reference, models, ids, device, threads, progress)
+    reference_loss, outcomes = compare(reference, models, ids, request.device, ctx)
     return Evaluation(
         scores=tuple(map(_score, opened, outcomes)),
         source_perplexity=_perplexity(reference_loss),
@@ -79,46 +75,28 @@ def evaluate(
         chunks=len(ids),
         context=ids.shape[1],
         scored_tokens=len(reference_loss),
-        notes=tuple(notes),
+        notes=tuple(ctx.notes),
     )
 
 
-def _check_arguments(
-    paths: Sequence[PathLike], tokens: int | None, context: int, threads: int | None
-) -> None:
-    problems = [] if paths else ["Name at least one GGUF file."]
-    limits = (
-        ("tokens", tokens, _SHORTEST_CONTEXT),
-        ("context", context, _SHORTEST_CONTEXT),
-        ("threads", threads, 1),
-    )
-    problems += [
-        f"--{name} must be a whole number of at least {least}, not {value!r}."
-        for name, value, least in limits
-        if value is not None and not (isinstance(value, int) and value >= least)
-    ]
-    if problems:
-        raise UsageError(*problems)
-
-
-def _as_model(file: GgufFile, source: Model, notes: list[str]) -> Model:
+def _as_model(file: GgufFile, source: Model, ctx: Context) -> Model:
     """The source with the file's weights. It runs on the source's config, so the file must agree."""
     name = file.paths[0].name
     pairs, problems = paired(file, source.tensors)
     if file.architecture == source.architecture:
-        problems += check_hyperparameters(source.architecture, file.metadata, source.metadata, []).problems
+        problems += check_hyperparameters(
+            source.architecture, file.metadata, source.metadata, ctx.muted()
+        ).problems
     else:
         problems = (f"it is a {file.architecture} file, and the source is {source.architecture}",)
     if problems:
-        more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
         raise SourceError(
-            f"{name} does not fit the source: {problems[0]}{more}. Give a whole file and the checkpoint that "
+            f"{name} does not fit the source: {listed(problems)}. Give a whole file and the checkpoint that "
             "it was made from; `ggufsmith verify` lists the differences."
         )
-    token_check = check_vocabulary(file.metadata, source.metadata, [], exact_pre=False)[0]
-    notes += (
-        f"{name} is scored on the source's tokens, although {problem}." for problem in token_check.problems
-    )
+    token_check = check_vocabulary(file.metadata, source.metadata, ctx.muted(), exact_pre=False)[0]
+    for problem in token_check.problems:
+        ctx.note(f"{name} is scored on the source's tokens, although {problem}.")
     tensors = {
         pair.name: Source(pair.name, file.tensors[pair.name].shape).reshape(*pair.view.shape)
         for pair in pairs
@@ -127,19 +105,19 @@ def _as_model(file: GgufFile, source: Model, notes: list[str]) -> Model:
 
 
 def _chunks(
-    text: PathLike, source: Model, tokens: int | None, context: int, notes: list[str]
+    text: PathLike, source: Model, tokens: int | None, context: int, ctx: Context
 ) -> NDArray[np.int64]:
     longest = source.metadata.get(f"{source.architecture}.context_length")
     if isinstance(longest, int) and longest < context:
-        notes.append(f"The model's context is only {longest} tokens, so the chunks are that long.")
+        ctx.note(f"The model's context is only {longest} tokens, so the chunks are that long.")
         context = longest
     ids = load_tokens(
-        text, tokenizer_files_of(source), tokens=tokens, context=context, notes=notes if tokens else []
+        text, tokenizer_files_of(source), tokens=tokens, context=context, ctx=ctx if tokens else ctx.muted()
     )
     if tokens is None:
         ids = ids[: max(1, DEFAULT_TOKENS // context)]
         if ids.size + context <= DEFAULT_TOKENS:
-            notes.append(f"{Path(text).name} gives only {ids.size:,} tokens, so the errors are wide.")
+            ctx.note(f"{Path(text).name} gives only {ids.size:,} tokens, so the errors are wide.")
     return ids
 
 

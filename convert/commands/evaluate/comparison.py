@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ggufsmith.base.progress import Progress, ProgressCallback
-from ggufsmith.calibration.session import streaming
+from ggufsmith.base.context import Context
 from ggufsmith.errors import WeightError
 from ggufsmith.model.loading import Model
 from ggufsmith.quant.formats import FORMATS
 from ggufsmith.runner.layer_stream import LayerStream, Observer, expert_outputs
+from ggufsmith.runner.memory import streaming
 from ggufsmith.runner.products import Listener, multiply
 from ggufsmith.runner.routed_experts import Expert, Routing
 from ggufsmith.runner.skeleton import Skeleton
@@ -145,27 +145,25 @@ def compare(
     files: Sequence[Model],
     ids: NDArray[np.int64],
     device: str,
-    threads: int | None,
-    progress: ProgressCallback | None,
+    ctx: Context,
 ) -> tuple[NDArray[Any], list[Outcome | str]]:
     """The source's loss at each scored token, and each file's outcome, or where it stopped being finite."""
-    report = progress or (lambda _: None)
     problems: dict[int, str] = {}
     heads = {}
-    with streaming(Skeleton(source, device), ids, threads, hessians=False) as stream:
-        reference = _run(stream, Listener(), "the source", report)
+    with streaming(Skeleton(source, device), ids, ctx, hessians=False) as stream:
+        reference = _run(stream, Listener(), "the source", ctx)
         for index, file in enumerate(files):
             name = f"file {index + 1} of {len(files)}"
             try:
                 skeleton = Skeleton(file, device)
                 heads[index] = _run(
-                    LayerStream(skeleton, ids, stream.workers), _Rounding(skeleton), name, report
+                    LayerStream(skeleton, ids, stream.workers), _Rounding(skeleton), name, ctx
                 )
             except WeightError as error:
                 problems[index] = _cause(error)
         targets = torch.from_numpy(ids[:, ids.shape[1] // 2 + 1 :].flatten()).to(stream.skeleton.device)
         groups = [_Group(part, list(heads)) for part in targets.split(_TOKENS_A_GROUP)]
-        _sum_bands(stream, reference, heads, groups, problems, report)
+        _sum_bands(stream, reference, heads, groups, problems, ctx)
 
     loss = torch.cat([group.source.loss for group in groups]).cpu().numpy()
     if not np.isfinite(loss).all():
@@ -187,10 +185,10 @@ def _cause(error: WeightError) -> str:
     return str(error).partition(";")[0]
 
 
-def _run(stream: LayerStream, listener: Listener, name: str, report: ProgressCallback) -> _Head:
+def _run(stream: LayerStream, listener: Listener, name: str, ctx: Context) -> _Head:
     skeleton, context = stream.skeleton, stream.batches[0].shape[1]
     for done in range(len(skeleton.layers)):
-        report(Progress(f"Running {name}", done, len(skeleton.layers), "layer"))
+        ctx.report(f"Running {name}", done, len(skeleton.layers), "layer")
         for _ in stream.run_layer(_Applying(listener)):
             pass
     scored = torch.cat([batch[:, context // 2 : -1].flatten(0, 1) for batch in stream.head_inputs()])
@@ -204,7 +202,7 @@ def _sum_bands(
     heads: dict[int, _Head],
     groups: Sequence[_Group],
     problems: dict[int, str],
-    report: ProgressCallback,
+    ctx: Context,
 ) -> None:
     # A file may lack the rows that only pad the source's head.
     vocabulary = min(head.rows for head in (reference, *heads.values()))
@@ -223,7 +221,7 @@ def _sum_bands(
         groups[group].add(finished(source(group)), logits, start)
 
     for start in range(0, vocabulary, _BAND_ROWS):
-        report(Progress("Comparing logits", start, vocabulary, "token"))
+        ctx.report("Comparing logits", start, vocabulary, "token")
         stop = min(start + _BAND_ROWS, vocabulary)
         bands = {}
         for index in heads.keys() - problems.keys():
@@ -233,4 +231,4 @@ def _sum_bands(
                 problems[index] = _cause(error)
         work = functools.partial(add, reference.band(start, stop), bands, start)
         list(stream.workers.map(work, range(len(groups))))
-    report(Progress("Comparing logits", vocabulary, vocabulary, "token"))
+    ctx.report("Comparing logits", vocabulary, vocabulary, "token")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ggufsmith.base import extras
 from ggufsmith.base.atomic import replacing
 from ggufsmith.base.sizes import format_size
+from ggufsmith.base.wording import table
 from ggufsmith.errors import UsageError
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -66,17 +67,11 @@ class Evaluation:
         """A table for a model card, smallest file first."""
         rows = [_row(score) for score in sorted(self.scores, key=lambda score: score.size)]
         rows.append(("source", "", "", "", "", "", str(self.source_perplexity)))
-        widths = [max(map(len, column)) for column in zip(_COLUMNS, *rows, strict=True)]
-        rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
-        lines = [
-            "| " + " | ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) + " |"
-            for row in (_COLUMNS, rule, *rows)
-        ]
         caption = (
             f"KL divergence (KLD) from the source and standard errors, over {self.scored_tokens:,} tokens of "
             f"{_escaped(self.text.name)}: the second halves of {self.chunks} x {self.context}."
         )
-        return "\n".join([*lines, "", caption, ""])
+        return "\n".join([table(_COLUMNS, rows, markdown=True), "", caption, ""])
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Saves size against divergence as a PNG, SVG or PDF file. Needs matplotlib."""

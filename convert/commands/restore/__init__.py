@@ -60,35 +60,35 @@ def restore(
     """
     if dtype not in ("auto", *FLOAT_TYPES):
         raise UsageError(f"dtype is {dtype!r}. Use auto, {', '.join(FLOAT_TYPES)}.")
-    if threads is not None and threads < 1:
-        raise UsageError(f"threads is {threads}. Give 1 or more, or leave it out to use every core.")
+    ctx = Context(threads=threads, progress=progress)
     most_bytes = parse_size(max_shard_size, "The shard size")
     folder = Path(dest)
     atomic_folder.require_vacant(folder)
     opened = open_gguf(file)
-    config, declared, notes = _recover(opened)
+    config, declared, lost = _recover(opened)
+    ctx.note(*lost)
     dtype = _usual_type(opened) if dtype == "auto" else dtype
     views = view_inversion.invert(declared.tensors)
     entries = [
         shards.Entry(name, view, _type_of(view, opened.tensors, dtype)) for name, view in views.items()
     ]
     planned = shards.plan_shards(entries, most_bytes)
-    notes += _losses(opened, declared, views, dtype)
+    ctx.note(*_losses(opened, declared, views, dtype))
 
     config |= {"dtype": _TORCH_NAMES[dtype], **_token_ids(opened)}
-    small = {**_tokenizer(opened, notes), _CONFIG: _json(config)}
+    small = {**_tokenizer(opened, ctx), _CONFIG: _json(config)}
     if len(planned) > 1:
         small[shards.INDEX] = _json(shards.index_of(planned))
     size = sum(map(len, small.values())) + sum(shard.offsets[-1] for shard in planned)
     with writing_to(folder):
         require_space(folder / _CONFIG, size)
     with atomic_folder.filling(folder, last=_CONFIG) as staging:
-        shards.ShardWriter(opened.tensors, threads).write(planned, staging, progress)
+        shards.ShardWriter(opened.tensors, ctx).write(planned, staging)
         for name, content in small.items():
             (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(content)
     files = tuple(sorted([*small, *(shard.name for shard in planned)]))
-    return RestoreResult(folder=folder, files=files, size=size, dtype=dtype, notes=tuple(notes))
+    return RestoreResult(folder=folder, files=files, size=size, dtype=dtype, notes=tuple(ctx.notes))
 
 
 def _recover(opened: GgufFile) -> tuple[dict[str, Any], Declared, list[str]]:
@@ -165,11 +165,11 @@ def _token_ids(opened: GgufFile) -> dict[str, Any]:
     return {**found, "eos_token_id": stops[0] if stops else None}
 
 
-def _tokenizer(opened: GgufFile, notes: list[str]) -> dict[str, bytes]:
+def _tokenizer(opened: GgufFile, ctx: Context) -> dict[str, bytes]:
     try:
-        return tokenizer_files(opened.metadata, Context(on_note=notes.append))
+        return tokenizer_files(opened.metadata, ctx)
     except GgufsmithError as error:
-        notes.append(f"No tokenizer was written, so copy the original's into the folder. {error}")
+        ctx.note(f"No tokenizer was written, so copy the original's into the folder. {error}")
         return {}
 
 

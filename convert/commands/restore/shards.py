@@ -12,7 +12,7 @@ import numpy as np
 
 from ggufsmith.archs.view import View
 from ggufsmith.base import parallel, system
-from ggufsmith.base.progress import Progress, ProgressCallback
+from ggufsmith.base.context import Context
 from ggufsmith.base.scratch import Scratch
 from ggufsmith.errors import naming
 from ggufsmith.quant import codec, formats
@@ -84,22 +84,26 @@ def index_of(shards: Sequence[Shard]) -> dict[str, Any]:
 
 
 class ShardWriter:
-    def __init__(self, stored: Mapping[str, Stored], threads: int | None) -> None:
+    def __init__(self, stored: Mapping[str, Stored], ctx: Context) -> None:
         self._stored = stored
-        self._threads = threads
+        self._ctx = ctx
         self._lock = threading.Lock()
         self._descriptor = -1
         self._done = 0
 
-    def write(self, shards: Sequence[Shard], folder: Path, progress: ProgressCallback | None) -> None:
+    def write(self, shards: Sequence[Shard], folder: Path) -> None:
         total = sum(entry.nbytes for shard in shards for entry in shard.entries)
-        tick = (lambda: progress(Progress("Restoring", self._done, total))) if progress else None
         for shard in shards:
             self._descriptor = system.open_for_writing(folder / shard.name)
             try:
                 system.reserve(self._descriptor, shard.offsets[-1])
                 system.write_at(self._descriptor, shard.header, 0)
-                parallel.run(_pieces(shard), self._write_slab, self._threads, tick=tick)
+                parallel.run(
+                    _pieces(shard),
+                    self._write_slab,
+                    self._ctx.threads,
+                    tick=lambda: self._ctx.report("Restoring", self._done, total),
+                )
             finally:
                 os.close(self._descriptor)
 

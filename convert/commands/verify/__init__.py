@@ -1,8 +1,7 @@
 """Is a GGUF file still its source?"""
 
-import os
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,71 +9,60 @@ from gguf import TokenType
 
 from ggufsmith.archs.config_recovery import significant_axes
 from ggufsmith.archs.view import View
-from ggufsmith.base.progress import ProgressCallback
+from ggufsmith.base.context import Context, RunOptions
+from ggufsmith.base.options import PathLike, taking
 from ggufsmith.commands.verify.bounds import Rounding, rounding_of
 from ggufsmith.commands.verify.hyperparameters import check_hyperparameters
-from ggufsmith.commands.verify.logits import check_logits, require_engine
+from ggufsmith.commands.verify.logits import check_logits, require_llama_cpp
 from ggufsmith.commands.verify.matrices import Pair, WeightComparison
 from ggufsmith.commands.verify.tokens import check_vocabulary
 from ggufsmith.commands.verify.verdict import Check, TensorCheck, Verification
-from ggufsmith.errors import UnsupportedError, UsageError
+from ggufsmith.errors import UnsupportedError
 from ggufsmith.model import sharding
-from ggufsmith.model.loading import Model, load_model
+from ggufsmith.model.loading import Model, ModelOptions, load_model
 from ggufsmith.quant.tensor_names import EMBEDDING, HEAD
+from ggufsmith.source.checkpoint import SourceOptions
 from ggufsmith.source.gguf_file import GgufFile, open_gguf
 from ggufsmith.vocab.vocabulary import PREFIX
 
 
-def verify(
-    file: str | os.PathLike[str],
-    source: Any,
-    *,
-    config: Any = None,
-    tokenizer: Any = None,
-    lora: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
-    remote: bool = False,
-    pre_tokenizer: str | None = None,
-    logits: bool = False,
-    prompt: str | None = None,
-    threads: int | None = None,
-    progress: ProgressCallback | None = None,
-) -> Verification:
+@dataclass(frozen=True)
+class VerifyRequest(RunOptions, SourceOptions):
+    file: PathLike
+    source: Any
+    _: KW_ONLY
+    logits: bool = False
+    prompt: str | None = None
+
+    def problems(self) -> Iterator[str]:
+        if self.prompt is not None and not self.logits:
+            yield "A prompt is only used to compare logits. Add --logits, or leave the prompt out."
+
+
+@taking(VerifyRequest)
+def verify(request: VerifyRequest) -> Verification:
     """Compares a GGUF file with the checkpoint that it was made from, which is given as to `convert`.
 
     A mismatch is a result and not an error: see `Verification.ok`. With `logits`, llama.cpp also runs the
     file on `prompt`, beside the source in transformers.
     """
-    if threads is not None and threads < 1:
-        raise UsageError(f"threads is {threads}. Give 1 or more, or leave it out to use every core.")
-    if prompt is not None and not logits:
-        raise UsageError("A prompt is only used to compare logits. Add --logits, or leave the prompt out.")
-    opened = open_gguf(file)
-    if logits:
-        require_engine(opened, prompt)
-    options = {"config": config, "tokenizer": tokenizer, "lora": lora, "revision": revision, "remote": remote}
-    notes: list[str] = []
-    model = load_like(opened, source, pre_tokenizer, {**options, "progress": progress}, notes)
-    result = verify_model(
-        opened, model, exact_pre=pre_tokenizer is not None, threads=threads, progress=progress
-    )
-    notes += result.notes
-    checks = list(result.checks)
-    if logits and opened.architecture == model.architecture:
-        as_saved = config is None and lora is None
-        checks += check_logits(
-            opened, model, prompt, as_saved=as_saved, threads=threads, notes=notes, progress=progress
-        )
-    return replace(result, checks=tuple(checks), notes=tuple(notes))
+    ctx, opened = request.start(), open_gguf(request.file)
+    if request.logits:
+        require_llama_cpp(opened, request.prompt)
+    model, warnings = load_like(opened, request.source, request, ctx)
+    result = verify_model(opened, model, ctx, exact_pre=request.pre_tokenizer is not None)
+    checks = []
+    if request.logits and opened.architecture == model.architecture:
+        as_saved = request.config is None and request.lora is None
+        checks = check_logits(opened, model, request.prompt, ctx, as_saved=as_saved)
+        if not all(check.ok for check in checks):
+            # The conversion's warnings name the known limits of llama.cpp.
+            ctx.note(*warnings)
+    return replace(result, checks=(*result.checks, *checks), notes=tuple(ctx.notes))
 
 
 def verify_model(
-    file: str | os.PathLike[str] | GgufFile,
-    model: Model,
-    *,
-    exact_pre: bool = True,
-    threads: int | None = None,
-    progress: ProgressCallback | None = None,
+    file: PathLike | GgufFile, model: Model, ctx: Context, *, exact_pre: bool = True
 ) -> Verification:
     """As `verify`, for a source that is already open. A rank's file is compared with its share of `model`."""
     opened = file if isinstance(file, GgufFile) else open_gguf(file)
@@ -86,10 +74,9 @@ def verify_model(
         return Verification(path=opened.paths[0], checks=(check,), tensors=(), notes=())
     if (rank := sharding.read_rank(opened.metadata, opened.paths[0])) is not None:
         model = sharding.rank_model(model, rank)
-    notes: list[str] = []
     checks = [
-        check_hyperparameters(model.architecture, opened.metadata, model.metadata, notes),
-        *check_vocabulary(opened.metadata, model.metadata, notes, exact_pre=exact_pre),
+        check_hyperparameters(model.architecture, opened.metadata, model.metadata, ctx),
+        *check_vocabulary(opened.metadata, model.metadata, ctx, exact_pre=exact_pre),
     ]
     tensors: list[TensorCheck] = []
     if model.tensors or opened.tensors:
@@ -98,7 +85,7 @@ def verify_model(
             Check(name="tensors", summary=f"{len(model.tensors)} names and shapes", problems=problems)
         )
         rounding = rounding_of(opened.metadata)
-        tensors, faults = WeightComparison(model.stored, rounding, threads).run(pairs, progress)
+        tensors, faults = WeightComparison(model.stored, rounding, ctx).run(pairs)
         checks.append(
             Check(name="weights", summary=_summary(pairs, tensors, rounding), problems=tuple(faults))
         )
@@ -106,36 +93,34 @@ def verify_model(
         problem = f"the file lists no tensors, yet {spare:,} bytes follow its header"
         checks.append(Check(name="tensors", summary="", problems=(problem,)))
     else:
-        notes.append("The file holds a vocabulary and no tensors, so no weights were compared.")
+        ctx.note("The file holds a vocabulary and no tensors, so no weights were compared.")
     return Verification(
-        path=opened.paths[0], checks=tuple(checks), tensors=tuple(tensors), notes=tuple(notes)
+        path=opened.paths[0], checks=tuple(checks), tensors=tuple(tensors), notes=tuple(ctx.notes)
     )
 
 
-def load_like(
-    opened: GgufFile, source: Any, pre_tokenizer: str | None, options: dict[str, Any], notes: list[str]
-) -> Model:
-    """The source, under the options of conversion that the file shows signs of."""
+def load_like(opened: GgufFile, source: Any, reading: SourceOptions, ctx: Context) -> tuple[Model, list[str]]:
+    """The source, under the options of conversion that the file shows signs of, and its warnings."""
     stated_pre = opened.metadata.get("tokenizer.ggml.pre")
     mtp_layers = opened.metadata.get(f"{opened.architecture}.nextn_predict_layers")
-    options = options | {
-        "vocab_only": not opened.tensors,
-        "fuse_gate_up_exps": any(".ffn_gate_up_exps." in name for name in opened.tensors),
-        "mtp": any(".nextn." in name for name in opened.tensors)
-        or (type(mtp_layers) is int and mtp_layers > 0),
-    }
+    options = ModelOptions(
+        vocab_only=not opened.tensors,
+        fuse_gate_up_exps=any(".ffn_gate_up_exps." in name for name in opened.tensors),
+        mtp=any(".nextn." in name for name in opened.tensors) or (type(mtp_layers) is int and mtp_layers > 0),
+    )
+    loading = ctx.muted()
     try:
-        model = load_model(source, pre_tokenizer=pre_tokenizer, **options)
+        model = load_model(source, reading, options, loading)
     except UnsupportedError:
         # An unrecognised pre-tokenizer converts only under an override, and the file names it.
-        if pre_tokenizer is not None or not isinstance(stated_pre, str) or stated_pre == "default":
+        if reading.pre_tokenizer is not None or not isinstance(stated_pre, str) or stated_pre == "default":
             raise
-        model = load_model(source, pre_tokenizer=stated_pre, **options)
-        notes.append(
+        model = load_model(source, replace(reading, pre_tokenizer=stated_pre), options, loading)
+        ctx.note(
             f"The source splits text in a way that we do not recognise, so the file's pre-tokenizer "
             f"{stated_pre!r} is taken on trust. --logits compares the token ids of a prompt."
         )
-    return _trimmed_like(opened, model)
+    return _trimmed_like(opened, model), loading.notes
 
 
 def _trimmed_like(opened: GgufFile, model: Model) -> Model:

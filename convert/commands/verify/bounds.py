@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.gguf_io import keys
 from ggufsmith.gguf_io.header import MetaValue
 from ggufsmith.quant.formats import F16_GRAIN, FORMATS, Levels
 
 Sums = NDArray[Any]
 
 RUN = 32
-ROUNDING_KEY = "ggufsmith.rounding"
 
 
 class Rounding(enum.Enum):
@@ -27,11 +27,11 @@ class Rounding(enum.Enum):
 
     NEAREST = "nearest"
     IMPORTANCE = "importance"
-    ERROR_FEEDBACK = "error-feedback"
+    ERROR_FEEDBACK = keys.ERROR_FEEDBACK
 
 
 def rounding_of(metadata: Mapping[str, MetaValue]) -> Rounding:
-    stated = metadata.get(ROUNDING_KEY)
+    stated = metadata.get(keys.ROUNDING)
     if isinstance(stated, str) and stated == Rounding.ERROR_FEEDBACK.value:
         return Rounding.ERROR_FEEDBACK
     weighted = any(key.startswith("quantize.imatrix.") for key in metadata)

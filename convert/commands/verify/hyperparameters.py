@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggufsmith.archs import registry
+from ggufsmith.base.context import Context
 from ggufsmith.commands.verify.verdict import Check
 from ggufsmith.gguf_io.header import MetaValue, type_name
 from ggufsmith.gguf_io.header.values import brief, plain
@@ -52,7 +53,7 @@ _REAL_TOLERANCE = 1e-6
 
 
 def check_hyperparameters(
-    architecture: str, found: Mapping[str, MetaValue], expected: Mapping[str, MetaValue], notes: list[str]
+    architecture: str, found: Mapping[str, MetaValue], expected: Mapping[str, MetaValue], ctx: Context
 ) -> Check:
     prefix = f"{architecture}."
     in_file, in_source = (_effective(metadata, prefix) for metadata in (found, expected))
@@ -61,7 +62,7 @@ def check_hyperparameters(
     for key in keys:
         held, wanted = in_file.get(key.removeprefix(prefix)), in_source.get(key.removeprefix(prefix))
         if wanted is None:
-            notes.append(f"{key} = {brief(held)} was not checked: our conversion writes no such key.")
+            ctx.note(f"{key} = {brief(held)} was not checked: our conversion writes no such key.")
         elif not _same(held, wanted):
             stated = brief(plain(found[key])) if key in found else "missing"
             problems.append(f"{key} is {stated}, and the source implies {brief(wanted)}")

@@ -22,7 +22,7 @@ _OUT_OF_ROOM = "GGML_ASSERT(obj_new)"
 _LENGTHENINGS = 3
 
 
-class EngineRefusal(Exception):
+class Refusal(Exception):
     """llama.cpp started, and did not get through the file."""
 
 
@@ -39,7 +39,7 @@ def find_program() -> str:
     return found
 
 
-def engine_logits(path: Path, text: str, threads: int) -> tuple[str, list[int], NDArray[np.float32]]:
+def run_prompt(path: Path, text: str, threads: int) -> tuple[str, list[int], NDArray[np.float32]]:
     """The text as it was run, its token ids, and the logits after each.
 
     llama-results leaves no room for padding its arrays to 16 bytes, so with an odd vocabulary size it aborts
@@ -48,7 +48,7 @@ def engine_logits(path: Path, text: str, threads: int) -> tuple[str, list[int], 
     for _ in range(_LENGTHENINGS):
         try:
             return text, *_results(path, text, threads)
-        except EngineRefusal as refusal:
+        except Refusal as refusal:
             if _OUT_OF_ROOM not in str(refusal):
                 raise
         text += " a"
@@ -75,7 +75,7 @@ def _results(path: Path, text: str, threads: int) -> tuple[list[int], NDArray[np
                 check=False,
             )
         if done.returncode != 0 or not results.exists():
-            raise EngineRefusal(f"exit status {done.returncode}: {_complaint(done.stderr)}")
+            raise Refusal(f"exit status {done.returncode}: {_complaint(done.stderr)}")
         tensors = open_gguf(results).tensors
         ids = tensors["tokens"].read_blocks(0, 1, Scratch()).view(np.int32)[0].tolist()
         rows = tensors["logits"].shape[0]

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.base import extras, system
-from ggufsmith.base.progress import Progress, ProgressCallback
+from ggufsmith.base import extras
+from ggufsmith.base.context import Context
 from ggufsmith.commands.verify import llama_cpp
 from ggufsmith.commands.verify.tokens import first_difference
 from ggufsmith.commands.verify.verdict import Check
@@ -35,7 +35,7 @@ _BOUNDS = ((32, 1e-4), (16, 2e-3), (8, 3e-2), (4, 0.8))
 _PROVING_BITS = 8
 
 
-def require_engine(opened: GgufFile, prompt: str | None) -> None:
+def require_llama_cpp(opened: GgufFile, prompt: str | None) -> None:
     """Raises now what would otherwise come to light after all the weights were read."""
     if prompt is not None and not (prompt.strip() and len(_as_text(prompt).encode()) <= _MAX_PROMPT_BYTES):
         raise UsageError(f"The prompt must have between 1 and {_MAX_PROMPT_BYTES} bytes of text.")
@@ -53,43 +53,31 @@ def require_engine(opened: GgufFile, prompt: str | None) -> None:
 
 
 def check_logits(
-    opened: GgufFile,
-    model: Model,
-    prompt: str | None,
-    *,
-    as_saved: bool,
-    threads: int | None,
-    notes: list[str],
-    progress: ProgressCallback | None,
+    opened: GgufFile, model: Model, prompt: str | None, ctx: Context, *, as_saved: bool
 ) -> list[Check]:
     from ggufsmith.runner.source_logits import source_logits
 
     text = PROMPT if prompt is None else _as_text(prompt)
-    threads = threads or system.usable_cores()
-    report = progress or (lambda _: None)
-    report(Progress("Comparing logits", 0, 2, "runs"))
+    ctx.report("Comparing logits", 0, 2, "runs")
     try:
-        text, ids, logits = llama_cpp.engine_logits(opened.paths[0], text, threads)
-    except llama_cpp.EngineRefusal as refusal:
+        text, ids, logits = llama_cpp.run_prompt(opened.paths[0], text, ctx.thread_count)
+    except llama_cpp.Refusal as refusal:
         return [Check(name="logits", summary="", problems=(f"llama.cpp could not run the file: {refusal}",))]
     trained = model.metadata.get(f"{model.architecture}.context_length")
     if isinstance(trained, int) and len(ids) > trained:
         raise UsageError(
             f"The prompt has {len(ids)} tokens, and the model takes {trained}. Give a shorter one."
         )
-    checks = [_check_ids(model, text, ids, notes)]
+    checks = [_check_ids(model, text, ids, ctx)]
     if logits.shape[1] != len(_tokens(model)):
         problem = f"llama.cpp gives {logits.shape[1]:,} logits, and the source {len(_tokens(model)):,}"
         return [*checks, Check(name="logits", summary="", problems=(problem,))]
-    report(Progress("Comparing logits", 1, 2, "runs"))
+    ctx.report("Comparing logits", 1, 2, "runs")
     # Both get llama.cpp's ids, so that a wrong tokenizer and wrong weights show apart.
-    reference = source_logits(model, ids, as_saved=as_saved, threads=threads, notes=notes)
-    report(Progress("Comparing logits", 2, 2, "runs"))
+    reference = source_logits(model, ids, ctx, as_saved=as_saved)
+    ctx.report("Comparing logits", 2, 2, "runs")
     # A file may lack the rows that only pad the source's head.
-    checks.append(_check_values(logits, reference[:, : logits.shape[1]], _narrowest_bits(opened), notes))
-    if not all(check.ok for check in checks):
-        # The conversion's warnings name the known limits of the engine.
-        notes += model.notes
+    checks.append(_check_values(logits, reference[:, : logits.shape[1]], _narrowest_bits(opened), ctx))
     return checks
 
 
@@ -101,7 +89,7 @@ def _tokens(model: Model) -> Any:
     return model.metadata["tokenizer.ggml.tokens"]
 
 
-def _check_ids(model: Model, text: str, ids: list[int], notes: list[str]) -> Check:
+def _check_ids(model: Model, text: str, ids: list[int], ctx: Context) -> Check:
     from ggufsmith.runner.text import load_tokenizer, tokenizer_files_of
 
     assert model.checkpoint is not None
@@ -110,10 +98,10 @@ def _check_ids(model: Model, text: str, ids: list[int], notes: list[str]) -> Che
         # llama-results takes a control token's text for plain text.
         expected = list(load_tokenizer(files)(text, split_special_tokens=True)["input_ids"])
     except UnsupportedError as error:
-        notes.append(f"Token ids were not compared: {error}")
+        ctx.note(f"Token ids were not compared: {error}")
         return Check(name="token ids", summary="nothing")
     if files is not model.checkpoint.files:
-        notes.append(
+        ctx.note(
             "The source has no tokenizer.json, so its token ids come from the vocabulary as ggufsmith "
             "read it. A misreading of the tokenizer would not show."
         )
@@ -131,7 +119,7 @@ def _narrowest_bits(opened: GgufFile) -> float:
 
 
 def _check_values(
-    logits: NDArray[np.float32], reference: NDArray[np.float32], bits: float, notes: list[str]
+    logits: NDArray[np.float32], reference: NDArray[np.float32], bits: float, ctx: Context
 ) -> Check:
     with np.errstate(all="ignore"):
         errors = (logits - reference).var(axis=1, dtype=np.float64) / reference.var(axis=1)
@@ -141,7 +129,7 @@ def _check_values(
     error = float(np.quantile(errors, 0.75))
     bound = next((bound for least, bound in _BOUNDS if bits >= least), math.inf)
     if bits < _PROVING_BITS:
-        notes.append(
+        ctx.note(
             f"At {bits:.3g} bits a weight, rounding moves the logits more than most faults would. "
             "To prove a conversion by its logits, verify an f32 or bf16 file of the same source."
         )

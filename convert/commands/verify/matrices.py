@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ggufsmith.archs.view import View
 from ggufsmith.base import parallel
-from ggufsmith.base.progress import Progress, ProgressCallback
+from ggufsmith.base.context import Context
 from ggufsmith.base.scratch import Scratch
 from ggufsmith.commands.verify import blocks, bounds
 from ggufsmith.commands.verify.blocks import Tally
@@ -46,21 +46,23 @@ class Pair:
 
 
 class WeightComparison:
-    def __init__(self, stored: Mapping[str, Stored], rounding: Rounding, threads: int | None) -> None:
+    def __init__(self, stored: Mapping[str, Stored], rounding: Rounding, ctx: Context) -> None:
         self._stored = stored
         self._rounding = rounding
-        self._threads = threads
+        self._ctx = ctx
         self._lock = threading.Lock()
         self._done = 0
 
-    def run(
-        self, pairs: list[Pair], progress: ProgressCallback | None
-    ) -> tuple[list[TensorCheck], list[str]]:
+    def run(self, pairs: list[Pair]) -> tuple[list[TensorCheck], list[str]]:
         """A verdict on each tensor, and what is wrong with those that fail."""
         total = sum(pair.tensor.nbytes for pair in pairs)
-        tick = (lambda: progress(Progress("Verifying", self._done, total))) if progress else None
         work = ((pair, slab) for pair in pairs for slab in pair.slabs())
-        parallel.run(work, self._compare, self._threads, tick=tick)
+        parallel.run(
+            work,
+            self._compare,
+            self._ctx.threads,
+            tick=lambda: self._ctx.report("Verifying", self._done, total),
+        )
         checks, problems = [], []
         for pair in pairs:
             with np.errstate(all="ignore"):
@@ -123,7 +125,7 @@ class WeightComparison:
                 errors[matrix] += float(error)
 
         boxes = ((slab.matrix, box) for slab in pair.slabs() if slab.matrix in errors for box in slab.boxes)
-        parallel.run(boxes, measure, self._threads)
+        parallel.run(boxes, measure, self._ctx.threads)
         return errors
 
     def _describe(self, pair: Pair, matrix: int) -> str:

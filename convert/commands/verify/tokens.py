@@ -5,6 +5,7 @@ from typing import Any
 
 from gguf import TokenType
 
+from ggufsmith.base.context import Context
 from ggufsmith.commands.verify.verdict import Check
 from ggufsmith.gguf_io.header import MetaValue, type_name
 from ggufsmith.gguf_io.header.values import brief, plain
@@ -36,7 +37,7 @@ _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
 
 def check_vocabulary(
-    found: Mapping[str, MetaValue], expected: Mapping[str, MetaValue], notes: list[str], *, exact_pre: bool
+    found: Mapping[str, MetaValue], expected: Mapping[str, MetaValue], ctx: Context, *, exact_pre: bool
 ) -> list[Check]:
     """With `exact_pre`, a pre-tokenizer that may or may not split as the source's is a fault too."""
     held, wanted = (
@@ -47,7 +48,7 @@ def check_vocabulary(
     tokens = held.get(_TOKENS)
     if not isinstance(tokens, list) or not tokens or not isinstance(tokens[0], str):
         return [Check(name="tokens", summary="", problems=("the file has no list of tokens",)), templates]
-    problems = [*_token_problems(held, wanted, notes), *_splitting_problems(held, wanted, notes, exact_pre)]
+    problems = [*_token_problems(held, wanted, ctx), *_splitting_problems(held, wanted, ctx, exact_pre)]
     problems += [
         f"{key} has the type {type_name(found[key])}, not {type_name(expected[key])}"
         for key in wanted
@@ -57,12 +58,12 @@ def check_vocabulary(
     summary = f"{len(wanted[_TOKENS]):,} tokens{merges}"
     return [
         Check(name="tokens", summary=summary, problems=tuple(problems)),
-        _check_special_tokens(held, wanted, notes),
+        _check_special_tokens(held, wanted, ctx),
         templates,
     ]
 
 
-def _token_problems(held: Keys, wanted: Keys, notes: list[str]) -> Iterator[str]:
+def _token_problems(held: Keys, wanted: Keys, ctx: Context) -> Iterator[str]:
     tokens, kinds = wanted[_TOKENS], wanted[_TYPES]
     for name in ("tokens", "token_type", "scores", "merges"):
         ours, theirs = wanted.get(PREFIX + name), held.get(PREFIX + name)
@@ -81,7 +82,7 @@ def _token_problems(held: Keys, wanted: Keys, notes: list[str]) -> Iterator[str]
         if name == "token_type":
             harmless = [place for place in places if ours[place] in _ADDED and theirs[place] in _ADDED]
             if harmless:
-                notes.append(
+                ctx.note(
                     f"{_named(harmless, tokens)}: control tokens in the file and plain added ones in the "
                     "source, or the reverse. That decides whether they show in the output."
                 )
@@ -91,7 +92,7 @@ def _token_problems(held: Keys, wanted: Keys, notes: list[str]) -> Iterator[str]
             yield f"{PREFIX}{name}[{first}] is {brief(theirs[first])}, not {brief(ours[first])}{others}"
 
 
-def _splitting_problems(held: Keys, wanted: Keys, notes: list[str], exact_pre: bool) -> Iterator[str]:
+def _splitting_problems(held: Keys, wanted: Keys, ctx: Context, exact_pre: bool) -> Iterator[str]:
     for name in ("model", "add_bos_token", "add_eos_token", "add_space_prefix"):
         theirs, ours = (keys.get(PREFIX + name, _default(keys, name)) for keys in (held, wanted))
         # Only SentencePiece puts a space in front.
@@ -108,7 +109,7 @@ def _splitting_problems(held: Keys, wanted: Keys, notes: list[str], exact_pre: b
     elif theirs == "default" or (found and expected and _far_apart(found, expected, wanted[_TOKENS])):
         yield f"{difference}, so some texts get other ids (if that is meant, pass --pre-tokenizer {theirs})"
     else:
-        notes.append(f"Some texts may get other ids: {difference}.")
+        ctx.note(f"Some texts may get other ids: {difference}.")
 
 
 def _far_apart(first: PreTokenizer, second: PreTokenizer, tokens: Sequence[str]) -> bool:
@@ -129,7 +130,7 @@ def _default(keys: Keys, name: str) -> bool | None:
     return {"add_bos_token": adds_bos, "add_eos_token": False, "add_space_prefix": sentencepiece}.get(name)
 
 
-def _check_special_tokens(held: Keys, wanted: Keys, notes: list[str]) -> Check:
+def _check_special_tokens(held: Keys, wanted: Keys, ctx: Context) -> Check:
     tokens = wanted[_TOKENS]
     problems = []
     for key in (key for key in {**wanted, **held} if key.endswith("_token_id")):
@@ -142,7 +143,7 @@ def _check_special_tokens(held: Keys, wanted: Keys, notes: list[str]) -> Check:
             if key in (_BOS, KEYS.EOS_ID):
                 problems.append(difference)
             elif theirs is not None:
-                notes.append(f"{difference}.")
+                ctx.note(f"{difference}.")
     stops, source_stops = llama_cpp_stop_ids(held), llama_cpp_stop_ids(wanted)
     if lost := sorted(source_stops - stops):
         problems.append(f"llama.cpp will not stop on {_named(lost, tokens)}, as the source does")

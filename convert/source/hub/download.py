@@ -12,7 +12,7 @@ from typing import Any
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from tqdm import tqdm
 
-from ggufsmith.base.progress import Progress, ProgressCallback
+from ggufsmith.base.context import Context
 from ggufsmith.errors import GgufsmithError, NetworkError, OutputError
 from ggufsmith.source.hub import client
 
@@ -26,11 +26,11 @@ class _Stopped(BaseException):
 
 
 class _Tally:
-    def __init__(self, total: int, progress: ProgressCallback | None) -> None:
+    def __init__(self, total: int, ctx: Context) -> None:
         self.stopped = False
         self._done = 0
         self._total = total
-        self._progress = progress
+        self._ctx = ctx
         self._lock = threading.Lock()
 
     def add(self, count: int) -> None:
@@ -38,8 +38,7 @@ class _Tally:
             raise _Stopped
         with self._lock:
             self._done += count
-            if self._progress is not None:
-                self._progress(Progress("downloading", min(self._done, self._total), self._total))
+            self._ctx.report("downloading", min(self._done, self._total), self._total)
 
     def bar_class(self) -> Any:
         """huggingface_hub reports progress only to a tqdm class."""
@@ -56,7 +55,7 @@ class _Tally:
         return Bar
 
 
-def download(hub_id: str, commit: str, names: Sequence[str], progress: ProgressCallback | None) -> None:
+def download(hub_id: str, commit: str, names: Sequence[str], ctx: Context) -> None:
     def size_of(name: str) -> int:
         with _reported(hub_id, commit, name):
             return get_hf_file_metadata(hf_hub_url(hub_id, name, revision=commit)).size or 0
@@ -68,7 +67,7 @@ def download(hub_id: str, commit: str, names: Sequence[str], progress: ProgressC
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         total = sum(pool.map(size_of, [name for name in names if name.endswith(_WEIGHT_SUFFIXES)]))
         _check_room(hub_id, total)
-        tally = _Tally(total, progress)
+        tally = _Tally(total, ctx)
         bar = tally.bar_class()
         try:
             list(pool.map(fetch, names))

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from huggingface_hub import constants
 
-from ggufsmith.base.progress import ProgressCallback
+from ggufsmith.base.context import Context
 from ggufsmith.errors import NetworkError, SourceError, UsageError
 from ggufsmith.source.files import TEMPLATE_FOLDER, Files, FolderFiles, read_bytes
 from ggufsmith.source.hub import client
@@ -49,7 +49,7 @@ class HubFiles(Files):
 
             wanted = _READ_TOGETHER & self.listing if name in _READ_TOGETHER else {name}
             download(
-                self.hub_id, self.commit, [one for one in wanted if not self.cached(one).is_file()], None
+                self.hub_id, self.commit, [one for one in wanted if not self.cached(one).is_file()], Context()
             )
         return read_bytes(self.cached(name))
 
@@ -63,12 +63,12 @@ class HubFiles(Files):
 class Snapshot(Repository):
     files: HubFiles
 
-    def __init__(self, files: HubFiles, remote: bool, progress: ProgressCallback | None) -> None:
+    def __init__(self, files: HubFiles, remote: bool, ctx: Context) -> None:
         self.files = files
         self.hub_id = files.hub_id
         self.name = files.hub_id.rpartition("/")[2]
         self._remote = remote
-        self._progress = progress
+        self._ctx = ctx
 
     def __str__(self) -> str:
         return self.files.hub_id
@@ -85,7 +85,7 @@ class Snapshot(Repository):
         if missing := [name for name in names if not self.files.cached(name).is_file()]:
             from ggufsmith.source.hub.download import download
 
-            download(hub_id, commit, missing, self._progress)
+            download(hub_id, commit, missing, self._ctx)
         return [LocalFile(self.files.cached(name)) for name in names]
 
     def map(self, read: Callable[[WeightFile], T], files: Sequence[WeightFile]) -> Iterable[T]:
@@ -101,27 +101,25 @@ class Snapshot(Repository):
         return [path for path in map(self.files.cached, sorted(self.files.listing)) if os.path.isfile(path)]
 
 
-def open_snapshot(
-    hub_id: str, revision: str | None, remote: bool, notes: list[str], progress: ProgressCallback | None
-) -> Snapshot:
+def open_snapshot(hub_id: str, revision: str | None, remote: bool, ctx: Context) -> Snapshot:
     """Pins the commit that `revision` stands for now, or the cached one if the hub is out of reach."""
     revision = revision or "main"
     if ".." in revision or revision.startswith("/") or not revision.isprintable():
         raise UsageError(f"{revision!r} is not a branch, a tag or a commit")
     cached = _cached_files(hub_id, revision)
     if cached is not None and client.is_offline():
-        return Snapshot(cached, False, progress)
+        return Snapshot(cached, False, ctx)
     try:
         files = _current_files(hub_id, revision, has_copy=cached is not None and not remote)
     except (NetworkError, client.NoSuchRepository) as error:
         if cached is None or remote:
             kind = NetworkError if isinstance(error, NetworkError) else SourceError
             raise kind(f"{no_such_folder(hub_id)}, and {error}") from error
-        notes.append(f"using the cached commit {cached.commit[:12]} of {hub_id}, because {error}")
-        return Snapshot(cached, False, progress)
+        ctx.note(f"using the cached commit {cached.commit[:12]} of {hub_id}, because {error}")
+        return Snapshot(cached, False, ctx)
     if revision != files.commit and (cached is None or cached.commit != files.commit):
         _remember(hub_id, revision, files.commit)
-    return Snapshot(files, remote, progress)
+    return Snapshot(files, remote, ctx)
 
 
 def _current_files(hub_id: str, revision: str, *, has_copy: bool) -> HubFiles:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from ggufsmith.base.context import Context
 from ggufsmith.errors import SourceError
 from ggufsmith.source.elements import row_count
 from ggufsmith.source.lora.adapters import Adapter, from_model, from_repository
@@ -17,7 +18,7 @@ from ggufsmith.source.view_reading import same_values
 
 
 def merge_adapters(
-    tensors: dict[str, Stored], config: dict[str, Any], model: Any, saved: Repository | None, notes: list[str]
+    tensors: dict[str, Stored], config: dict[str, Any], model: Any, saved: Repository | None, ctx: Context
 ) -> None:
     """Merges the adapters of a live PEFT model, then a saved one. Either may be None.
 
@@ -25,10 +26,10 @@ def merge_adapters(
     """
     adapters = [] if model is None else from_model(model)
     for adapter in adapters if saved is None else [*adapters, from_repository(saved)]:
-        _merge(tensors, config, adapter, notes)
+        _merge(tensors, config, adapter, ctx)
 
 
-def _merge(tensors: dict[str, Stored], config: dict[str, Any], adapter: Adapter, notes: list[str]) -> None:
+def _merge(tensors: dict[str, Stored], config: dict[str, Any], adapter: Adapter, ctx: Context) -> None:
     base = _Base(tensors)
     settings = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     changes = changes_of(adapter, base.sides, config.get("model_type"))
@@ -39,7 +40,7 @@ def _merge(tensors: dict[str, Stored], config: dict[str, Any], adapter: Adapter,
         stated = [each["tie_word_embeddings"] for each in (config, settings) if "tie_word_embeddings" in each]
         may_be_tied = not stated or any(stated)
         if may_be_tied and (head is None or same_values(tensors[embedding], tensors[head])):
-            tied = _merge_tied(base, embedding, head or HEAD, changes, adapter, notes)
+            tied = _merge_tied(base, embedding, head or HEAD, changes, adapter, ctx)
             config["tie_word_embeddings"] = settings["tie_word_embeddings"] = tied
     for name, tensor in changes.replacements.items():
         base.replace(name, tensor)
@@ -141,7 +142,7 @@ def _is_vocabulary(name: str) -> bool:
 
 
 def _merge_tied(
-    base: _Base, embedding: str, head: str, changes: Changes, adapter: Adapter, notes: list[str]
+    base: _Base, embedding: str, head: str, changes: Changes, adapter: Adapter, ctx: Context
 ) -> bool:
     """Takes the changes to a tied embedding and head out of `changes`. Returns whether they stay tied."""
     saved = tuple(f"{module}.weight" for module in adapter.names_in("modules_to_save"))
@@ -158,7 +159,7 @@ def _merge_tied(
     base.apply(adapter)
     shared = base.tensors[embedding]
     if updated and not copies:
-        notes.append(
+        ctx.note(
             f"the adapter changes {' and '.join(updated)} of a model whose embedding and head are tied. "
             "As in PEFT's merge both get every change, so the result differs from the unmerged model"
         )

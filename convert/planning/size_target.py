@@ -4,21 +4,23 @@ import heapq
 import itertools
 import statistics
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
-from ggufsmith.base.progress import ProgressCallback
+from ggufsmith.base.context import Context
 from ggufsmith.base.sizes import format_size
-from ggufsmith.calibration.settings import CalibrationSettings
 from ggufsmith.errors import UsageError
 from ggufsmith.gguf_io.header.structure import DEFAULT_ALIGNMENT, padded
 from ggufsmith.model.loading import Model
-from ggufsmith.planning.tensor_types import Choice, model_count, protected_types
+from ggufsmith.planning.options import TypeOptions
+from ggufsmith.planning.outputs import Output
+from ggufsmith.planning.tensor_types import Choice, pinned_tensors
 from ggufsmith.quant import formats
 from ggufsmith.quant.recipes import files
 
+# Room in the header for what calibration records there.
+_METADATA_ALLOWANCE = 1024
 _NARROW = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0")
 _K_QUANTS = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_0")
 # Mean squared error on Gaussian weights, relative to q4_0's.
@@ -41,20 +43,14 @@ class _Option(NamedTuple):
     type: str
 
 
-def fit_types(
-    model: Model,
-    choice: Choice,
-    budget: int,
-    settings: CalibrationSettings | None,
-    workdir: Path | None,
-    *,
-    fixed: Collection[str] = frozenset(),
-    threads: int | None = None,
-    progress: ProgressCallback | None = None,
-    notes: list[str],
-) -> Choice:
-    """`budget` is for the tensors' padded data. Those in `fixed` keep their type in `choice`."""
-    candidates = _candidates(model, choice, fixed)
+def fit_to_target(
+    output: Output, options: TypeOptions, ctx: Context, measured: Costs | None = None
+) -> Output:
+    """The output in the types that lose least within its limit, by `measured` costs or else by rule."""
+    assert output.size_limit is not None
+    model, choice = output.model, output.choice
+    budget = output.size_limit - sum(len(file.target.header) for file in output.files) - _METADATA_ALLOWANCE
+    candidates = candidate_types(output, options)
     kept = sum(_size(model, name, kind) for name, kind in choice.types.items() if name not in candidates)
     sizes = [[_size(model, name, kind) for kind in kinds] for name, kinds in candidates.items()]
     if (excess := kept + sum(map(min, sizes)) - budget) > 0:
@@ -67,20 +63,22 @@ def fit_types(
     costs = {
         name: {kind: _effect(model, name) * _ERRORS[kind] for kind in candidates[name]} for name in candidates
     }
-    if settings is None or workdir is None:
-        notes.append("types were fitted to the target by a fixed rule; with --calibration they are measured")
+    if measured is None:
+        ctx.note("types were fitted to the target by a fixed rule; with --calibration they are measured")
     else:
-        kinds = sorted({kind for kinds in candidates.values() for kind in kinds})
-        costs = _with_measured(costs, _measured(model, settings, workdir, kinds, threads, progress, notes))
-    options = {
+        costs = _with_measured(costs, measured)
+    offers = {
         name: [_Option(_size(model, name, kind), cost, kind) for kind, cost in costs[name].items()]
         for name in candidates
     }
-    types = choice.types | _cheapest_within(options, budget - kept)
+    types = choice.types | _cheapest_within(offers, budget - kept)
     if (spare := budget - kept - sum(map(max, sizes))) > 0:
-        notes.append(f"with the family's largest types, the output is {format_size(spare)} under its target")
+        ctx.note(f"with the family's largest types, the output is {format_size(spare)} under its target")
     fallbacks = {name: kind for name, kind in choice.fallbacks.items() if name not in candidates}
-    return _labelled(model, replace(choice, types=types, fallbacks=fallbacks))
+    fitted = replace(output, choice=_labelled(model, replace(choice, types=types, fallbacks=fallbacks)))
+    if (excess := fitted.size - output.size_limit) > 0:
+        raise UsageError(f"The headers put the output {excess} bytes over its target. Use fewer splits.")
+    return fitted
 
 
 def _family(choice: Choice) -> tuple[str, ...]:
@@ -92,9 +90,11 @@ def _family(choice: Choice) -> tuple[str, ...]:
     return _NARROW if label in _NARROW else _K_QUANTS
 
 
-def _candidates(model: Model, choice: Choice, fixed: Collection[str]) -> dict[str, list[str]]:
+def candidate_types(output: Output, options: TypeOptions) -> dict[str, list[str]]:
     """The types that each free tensor may get. Rows too short for a K-quant get the 32-wide ones."""
-    family, protected = _family(choice), protected_types(model)
+    model, choice = output.model, output.choice
+    fixed = pinned_tensors(model, options)
+    family, protected = _family(choice), model.protected_types()
     candidates = {}
     for name, view in model.tensors.items():
         if name in fixed or name in protected or choice.types[name] in ("mxfp4", "q8align"):
@@ -112,31 +112,8 @@ def _size(model: Model, name: str, kind: str) -> int:
 def _effect(model: Model, name: str) -> float:
     if name in _END_EFFECTS:
         tied = "output.weight" not in model.tensors
-        return model_count(model, "block_count", 1) * (
-            sum(_END_EFFECTS.values()) if tied else _END_EFFECTS[name]
-        )
+        return model.count("block_count", 1) * (sum(_END_EFFECTS.values()) if tied else _END_EFFECTS[name])
     return next((effect for role, effect in _EFFECTS.items() if f".{role}" in name), 1.0)
-
-
-def _measured(
-    model: Model,
-    settings: CalibrationSettings,
-    workdir: Path,
-    kinds: list[str],
-    threads: int | None,
-    progress: ProgressCallback | None,
-    notes: list[str],
-) -> Costs:
-    from ggufsmith.runner.text import require_runnable
-
-    require_runnable(model, settings.text)
-    from ggufsmith.calibration.session import Session, require_memory
-    from ggufsmith.calibration.store import locked_store
-
-    session = Session(model, settings, threads, progress, notes)
-    require_memory(session.skeleton, session.ids.size, hessians=True)
-    with locked_store(workdir) as store:
-        return session.survey(store, kinds).costs
 
 
 def _with_measured(ruled: Costs, measured: Costs) -> dict[str, dict[str, float]]:

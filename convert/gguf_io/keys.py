@@ -1,0 +1,6 @@
+"""Our own `ggufsmith.*` keys. Files that hold them must open in every later release."""
+
+ROUNDING = "ggufsmith.rounding"
+ERROR_FEEDBACK = "error-feedback"
+CALIBRATION_TOKENS = "ggufsmith.calibration.tokens"
+EXPERT_COVERAGE = "ggufsmith.calibration.expert_coverage"

@@ -1,0 +1,25 @@
+"""Which text a model runs on, and where. Importing this does not import torch."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ggufsmith.base.options import OptionGroup, PathLike
+
+DEFAULT_TOKENS = 16384
+DEFAULT_CONTEXT = 512
+MIN_TOKENS = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions(OptionGroup):
+    """`text` is a file of plain text or JSON Lines. Its first `tokens` are run, `context` at a time."""
+
+    text: PathLike
+    tokens: int | None = None
+    context: int = DEFAULT_CONTEXT
+    device: str = "cpu"
+
+    def problems(self) -> Iterator[str]:
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
+            yield f"device {self.device!r} is not cpu, cuda or cuda:N"
