@@ -7,7 +7,7 @@ import pytest
 import ggufsmith
 from ggufsmith.cli.main import main
 from ggufsmith.errors import SourceError, UsageError
-from ggufsmith.model.importance import write_imatrix
+from ggufsmith.gguf_io.imatrix_files import write_imatrix
 from support import llama
 from support.stacks import file_types, peer_types, write_stack
 

@@ -168,7 +168,7 @@ def test_progress_counts_up_to_the_files_size(tmp_path):
 
 
 def test_a_ranks_importance_is_its_own_share_of_the_columns(tmp_path):
-    from ggufsmith.model.importance import write_imatrix
+    from ggufsmith.gguf_io.imatrix_files import write_imatrix
 
     source, random = tiny.checkpoint("qwen3_moe", wide=True), np.random.default_rng(0)
     name = "blk.1.ffn_down_exps.weight"

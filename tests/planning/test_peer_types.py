@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ggufsmith.model.importance import write_imatrix
+from ggufsmith.gguf_io.imatrix_files import write_imatrix
 from ggufsmith.planning.options import TypeOptions
 from ggufsmith.planning.tensor_types import OUTTYPES, choose_types
 from support.opening import noting

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 import ggufsmith
-from ggufsmith.model.importance import write_imatrix
+from ggufsmith.gguf_io.imatrix_files import write_imatrix
 from ggufsmith.quant.recipes.files import BUILTIN
 from support import damage, llama, tiny
 from support.converted import converted, tensors_in, without_padding
