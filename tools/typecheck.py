@@ -1,4 +1,7 @@
-"""Runs strict mypy on the source. mypy cannot see the folder mapping, so it is given a tree of links."""
+"""Runs strict mypy on the source, and import-linter on its layers.
+
+Neither can see the mapping of three folders into one package, so both are given a tree of links.
+"""
 
 import os
 import subprocess
@@ -8,18 +11,32 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def main() -> int:
-    tree = ROOT / "build" / "mypy"
-    package = tree / "ggufsmith"
+def linked_package() -> Path:
+    package = ROOT / "build" / "links" / "ggufsmith"
     package.mkdir(parents=True, exist_ok=True)
     for link in package.iterdir():
         link.unlink()
     for target in (*(ROOT / "convert").iterdir(), ROOT / "archs", ROOT / "quant"):
-        (package / target.name).symlink_to(target)
-    environment = {**os.environ, "MYPYPATH": str(tree)}
-    scripts = sorted(map(str, (ROOT / "tools").glob("*.py")))
-    command = [sys.executable, "-m", "mypy", str(package), *scripts]
-    return subprocess.run(command, cwd=ROOT, env=environment, check=False).returncode
+        if target.name != "__pycache__":
+            (package / target.name).symlink_to(target)
+    return package
+
+
+def main() -> int:
+    package = linked_package()
+    environment = {**os.environ, "MYPYPATH": str(package.parent)}
+    types = [sys.executable, "-m", "mypy", str(package), *sorted(map(str, (ROOT / "tools").glob("*.py")))]
+    layers = [str(Path(sys.executable).with_name("lint-imports")), "--no-cache", "--no-logo"]
+    codes = [
+        subprocess.run(types, cwd=ROOT, env=environment, check=False).returncode,
+        subprocess.run(
+            layers,
+            cwd=ROOT,
+            env={**os.environ, "PYTHONPATH": str(package.parent), "PYTHONDONTWRITEBYTECODE": "1"},
+            check=False,
+        ).returncode,
+    ]
+    return max(codes)
 
 
 if __name__ == "__main__":
