@@ -73,7 +73,7 @@ def sentencepiece_bytes(
     space: bool,
 ) -> bytes:
     """A BPE tokenizer.model. `types` must hold exactly one unknown piece, at roles["unk"]."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
     trainer = {"model_type": "BPE", "vocab_size": len(tokens), "byte_fallback": TokenType.BYTE in types}
     for role in ("unk", "bos", "eos", "pad"):
@@ -83,4 +83,7 @@ def sentencepiece_bytes(
     model = ModelProto(trainer_spec=trainer, normalizer_spec=normalizer)
     for text, score, kind in zip(tokens, scores, types, strict=True):
         model.pieces.add(piece=text.replace(" ", SPACE_MARK), score=score, type=kind)
-    return bytes(model.SerializeToString())
+    # protobuf sorts fields by number. Restored files have always held the trainer's in the order above.
+    fields = (TrainerSpec(**{name: value}).SerializeToString() for name, value in trainer.items())
+    before, _, after = model.SerializeToString().rpartition(model.trainer_spec.SerializeToString())
+    return b"".join((before, *fields, after))
