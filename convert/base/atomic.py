@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ggufsmith.base import system
@@ -28,6 +28,25 @@ def replacing(path: Path) -> Iterator[Path]:
             publish(temporary, path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(lock: Path, output: Path) -> Iterator[None]:
+    """Keeps other runs off `output`, by the file `lock`. The system frees it if we die."""
+    with ExitStack() as held:
+        with writing_to(output):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            descriptor = system.open_for_writing(lock)
+            held.callback(os.close, descriptor)
+            # The last holder unlinks the file, so the one that we locked may have lost its name.
+            ours = system.try_lock(descriptor) and lock.exists()
+            if not (ours and os.path.samestat(os.fstat(descriptor), lock.stat())):
+                raise OutputError(f"Another run is writing {output}. Wait for it, or choose another output.")
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()
 
 
 def landing_place(path: Path) -> Path:

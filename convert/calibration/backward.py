@@ -148,7 +148,7 @@ class Backward:
         return total
 
     def _saved(self, layer: int) -> Path:
-        return self._folder / f"climb-{layer}.pt"
+        return self._folder / f"climb-{layer}.safetensors"
 
     def _project(self, weights: dict[str, Any], piece: Any) -> tuple[Any, Any]:
         leaf = piece.clone().requires_grad_()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -10,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from ggufsmith.base import atomic, system
 from ggufsmith.base.context import Context
@@ -48,31 +49,39 @@ class Journal:
 
 
 def save_tensors(path: Path, nested: Any) -> None:
-    with atomic.replacing(path) as temporary, temporary.open("wb") as file:
-        try:
-            torch.save(nested, file)
-        except RuntimeError as error:
-            # torch's writer reports a failed write as a failed check of its own.
-            raise OutputError(f"cannot write {path}; is the disk full? ({error})") from error
+    """Lists and tuples of tensors and plain values. The header records how they are nested."""
+    flat: dict[str, Any] = {}
+
+    def outline(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return {"tuple" if isinstance(item, tuple) else "list": list(map(outline, item))}
+        if not isinstance(item, torch.Tensor):
+            return item
+        flat[name := str(len(flat))] = item.detach().contiguous()
+        return {"tensor": name}
+
+    metadata = {"outline": json.dumps(outline(nested))}
+    about = f"cannot write {path}; is the disk full?"
+    with atomic.replacing(path) as temporary, reported_as(OutputError, SafetensorError, about=about):
+        save_file(flat, temporary, metadata)
 
 
 def load_tensors(path: Path, device: Any) -> Any:
-    # A damaged file makes torch raise almost anything.
-    with reported_as(OutputError, Exception, about=f"cannot read {path}; delete {path.parent} and run again"):
-        return torch.load(path, map_location=device, weights_only=True)
+    def filled(item: Any) -> Any:
+        if "tensor" in item:
+            # torch's own memory is aligned alike in every run, and rounding may depend on that.
+            return file.get_tensor(item["tensor"]).to(device, copy=True)
+        return tuple(item["tuple"]) if "tuple" in item else item["list"]
+
+    about = f"cannot read {path}; delete {path.parent} and run again"
+    with reported_as(OutputError, Exception, about=about), safe_open(path, "pt", backend="pread") as file:
+        return json.loads(file.metadata()["outline"], object_hook=filled)
 
 
 @contextmanager
 def locked_store(folder: Path) -> Iterator["Store"]:
-    with atomic.writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = system.open_for_writing(folder / "lock")
-    try:
-        if not system.try_lock(descriptor):
-            raise OutputError(f"another run is working in {folder}; wait for it, or choose another output")
+    with atomic.locked(folder / "lock", folder):
         yield Store(folder)
-    finally:
-        os.close(descriptor)
 
 
 class Store:
@@ -87,7 +96,7 @@ class Store:
             survey = None
         if survey and survey.fingerprint == fingerprint and self._guides_are_whole(layers):
             return survey
-        self.delete("survey.json", "guides-*.pt", "climb-*.pt")
+        self.delete("survey.json", "guides-*", "climb-*")
         return None
 
     def resume(
@@ -108,8 +117,8 @@ class Store:
             if fields:
                 ctx.note(_CHANGED)
         except (ValueError, TypeError, KeyError, OSError, OutputError):
-            ctx.note(f"calibration starts afresh: the files in {self.folder} are damaged")
-        self.delete("journal.json", "hidden-*.pt", "layer-*.blocks")
+            ctx.note(f"calibration starts afresh: the files in {self.folder} are damaged or outdated")
+        self.delete("journal.json", "hidden-*", "layer-*.blocks")
         return Journal(fingerprint), None
 
     def commit(self, journal: Journal, results: list[Any]) -> None:
@@ -122,29 +131,37 @@ class Store:
             temporary.write_text(json.dumps({"version": VERSION, **asdict(record)}), encoding="utf-8")
 
     def save_guides(self, layer: int, guides: Mapping[str, Guide]) -> None:
-        plain = {
-            name: (
+        plain = [
+            (
+                name,
                 torch.from_numpy(heavy),
-                {first: torch.from_numpy(each) for first, each in couplings.items()},
+                [(int(at), torch.from_numpy(each)) for at, each in couplings.items()],
             )
             for name, (heavy, couplings) in guides.items()
-        }
-        save_tensors(self.folder / f"guides-{layer}.pt", plain)
+        ]
+        save_tensors(self._guides(layer), plain)
 
     def guides(self, layer: int) -> dict[str, Guide]:
         return {
-            name: Guide(heavy.numpy(), {first: each.numpy() for first, each in couplings.items()})
-            for name, (heavy, couplings) in load_tensors(self.folder / f"guides-{layer}.pt", "cpu").items()
+            name: Guide(heavy.numpy(), {at: each.numpy() for at, each in couplings})
+            for name, heavy, couplings in load_tensors(self._guides(layer), "cpu")
         }
 
     def delete(self, *patterns: str) -> None:
         with atomic.writing_to(self.folder):
-            for pattern in (*patterns, ".*.tmp"):
+            for pattern in (*patterns, ".*.tmp", ".tmp*"):
                 for stale in self.folder.glob(pattern):
                     stale.unlink()
 
     def _guides_are_whole(self, layers: int) -> bool:
-        return all(zipfile.is_zipfile(self.folder / f"guides-{layer}.pt") for layer in range(layers))
+        try:
+            # Opening a file checks its size against its header.
+            return all(safe_open(self._guides(layer), "pt", backend="pread") for layer in range(layers))
+        except (SafetensorError, OSError):
+            return False
+
+    def _guides(self, layer: int) -> Path:
+        return self.folder / f"guides-{layer}.safetensors"
 
     def _read(self, record: str) -> dict[str, Any]:
         path = self.folder / f"{record}.json"
@@ -160,7 +177,7 @@ class Store:
         return fields
 
     def _hidden(self, layers: int) -> Path:
-        return self.folder / f"hidden-{layers}.pt"
+        return self.folder / f"hidden-{layers}.safetensors"
 
 
 class BlockFiles:

@@ -26,7 +26,7 @@ class Run(NamedTuple):
     length: int
 
 
-class Entry(NamedTuple):
+class InputSquares(NamedTuple):
     """One tensor's sums of squared inputs. The legacy form has one count for all its experts."""
 
     sums: Run
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class ImatrixFile:
     path: Path
-    entries: dict[str, Entry]
+    entries: dict[str, InputSquares]
     dataset: str = ""
     chunks: int = 0
     # Multi-token-prediction layers on top of the model's own, which a conversion may have dropped.
@@ -88,7 +88,7 @@ def _open_gguf(path: Path) -> ImatrixFile:
     datasets = header.metadata.get("imatrix.datasets")
     return ImatrixFile(
         path,
-        {name: Entry(runs[name + _SUMS], runs[name + _COUNTS]) for name in names},
+        {name: InputSquares(runs[name + _SUMS], runs[name + _COUNTS]) for name in names},
         dataset=str(datasets[0]) if isinstance(datasets, list) and datasets else "",
         chunks=count("imatrix.chunk_count"),
         extra_layers=count("imatrix.n_layer_nextn"),
@@ -113,7 +113,7 @@ def _open_legacy(path: Path, file: BinaryIO) -> ImatrixFile:
     for _ in range(number(1)):
         name, calls = text(1), number(0)
         length = number(1, (size - file.tell() - 4) // 4)
-        entries[name] = Entry(Run(file.tell(), length), max(calls, 1))
+        entries[name] = InputSquares(Run(file.tell(), length), max(calls, 1))
         file.seek(4 * length, 1)
     chunks = number(0) if file.tell() < size else 0
     return ImatrixFile(path, entries, dataset=text(0) if file.tell() < size else "", chunks=chunks)

@@ -15,7 +15,7 @@ from ggufsmith.base.options import PathLike
 from ggufsmith.base.wording import listed
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.gguf_io.header import Metadata
-from ggufsmith.gguf_io.imatrix_files import Entry, ImatrixFile, Run, open_imatrix
+from ggufsmith.gguf_io.imatrix_files import ImatrixFile, InputSquares, Run, open_imatrix
 from ggufsmith.model.loading import Model
 from ggufsmith.quant.tensor_names import EMBEDDING, HEAD, layer_of, role_of
 
@@ -35,7 +35,7 @@ class Importance:
 
     file: ImatrixFile
     # For each tensor of the model that has any: its entry, and (matrices, columns).
-    entries: dict[str, tuple[Entry, tuple[int, int]]]
+    entries: dict[str, tuple[InputSquares, tuple[int, int]]]
     metadata: Metadata
     _recent: dict[str, NDArray[np.float32]] = field(default_factory=dict, repr=False, compare=False)
 
@@ -116,7 +116,7 @@ def _stand_ins(name: str) -> list[str]:
     return [name, *(f"{prefix}.{other}.weight" for other in group)]
 
 
-def _entry_for(name: str, file: ImatrixFile, model: Model) -> Entry | None:
+def _entry_for(name: str, file: ImatrixFile, model: Model) -> InputSquares | None:
     candidates = _stand_ins(name)
     if name == EMBEDDING:
         # Looking a row up has no input. Only as a tied head is the embedding multiplied.
@@ -127,7 +127,7 @@ def _entry_for(name: str, file: ImatrixFile, model: Model) -> Entry | None:
 
 
 def _mismatches(
-    file: ImatrixFile, model: Model, found: Mapping[str, Entry], shapes: Mapping[str, tuple[int, int]]
+    file: ImatrixFile, model: Model, found: Mapping[str, InputSquares], shapes: Mapping[str, tuple[int, int]]
 ) -> Iterator[str]:
     for name, entry in found.items():
         if entry.sums.length != math.prod(shapes[name]):
@@ -159,7 +159,7 @@ def _selected(names: list[str], include: Sequence[str], exclude: Sequence[str]) 
 
 
 def _means(
-    file: ImatrixFile, name: str, entry: Entry, shape: tuple[int, int]
+    file: ImatrixFile, name: str, entry: InputSquares, shape: tuple[int, int]
 ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
     """Mean squared inputs, and which of the matrices saw any."""
     sums = file.read(entry.sums).reshape(shape)

@@ -21,9 +21,9 @@ from ggufsmith.errors import GgufsmithError, SourceError
 from ggufsmith.gguf_io.header import MetaValue
 from ggufsmith.model import card
 from ggufsmith.quant.recipes.applying import is_protected
-from ggufsmith.source import view_reading
 from ggufsmith.source.checkpoint import Checkpoint, SourceOptions, open_checkpoint
 from ggufsmith.source.stored import Stored
+from ggufsmith.source.tiles import same_values
 from ggufsmith.vocab.build import keep_name_loadable, vocabulary_metadata
 
 
@@ -128,9 +128,7 @@ def load_model(
         # As in transformers, a stored head is tied only if it equals the embedding.
         head, embedding = declared.stored_tie
         settled = checkpoint.config
-        if view_reading.same_values(
-            checkpoint.tensors[head], checkpoint.tensors[embedding], glance=for_sizes
-        ):
+        if same_values(checkpoint.tensors[head], checkpoint.tensors[embedding], glance=for_sizes):
             del shapes[head]
         else:
             settled = untied(settled)

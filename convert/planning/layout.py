@@ -10,13 +10,13 @@ import numpy as np
 from ggufsmith.errors import UsageError
 from ggufsmith.gguf_io.header import MetaValue, alignment_of, encode_header, lay_out
 from ggufsmith.gguf_io.planes import planes
+from ggufsmith.gguf_io.splits import part_paths
 from ggufsmith.model.loading import Model
 from ggufsmith.planning.options import LayoutOptions
 from ggufsmith.planning.plans import PlannedFile, PlannedTensor
 from ggufsmith.planning.tensor_types import Choice
 from ggufsmith.planning.work import Target
 from ggufsmith.quant import q8align
-from ggufsmith.source.gguf_file import part_paths
 
 _ALIGNMENT_KEY = "general.alignment"
 _QUANTIZATION_VERSION = 2

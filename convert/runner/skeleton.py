@@ -22,6 +22,7 @@ from ggufsmith.quant.tensor_names import HEAD
 from ggufsmith.runner.products import Multiply, multiply
 from ggufsmith.runner.text import quietly
 from ggufsmith.source import view_reading
+from ggufsmith.source.tiles import tiles
 
 
 class Skeleton:
@@ -64,14 +65,11 @@ class Skeleton:
 
     def read(self, name: str, first: int = 0, stop: int | None = None) -> Any:
         """A parameter, or a range of its first axis, as a new f32 tensor."""
-        view = self.views[name]
-        box = ((first, stop or view.shape[0]), *view_reading.whole(view.shape[1:]))
-        array = np.empty(view_reading.extents(box), np.float32)
-        step = max(1, 4 * view_reading.TILE_ELEMENTS * len(array) // array.size)
-        for start in range(0, len(array), step):
-            part = array[start : start + step]
-            band = ((first + start, first + start + len(part)), *box[1:])
-            part[...] = view_reading.read_f32(view, self.model.stored, band)
+        view = self.views[name].slice(0, first, stop or self.views[name].shape[0])
+        array = np.empty(view.shape, np.float32)
+        for box in tiles(view):
+            part = array[tuple(slice(*limits) for limits in box)]
+            part[...] = view_reading.read_f32(view, self.model.stored, box)
             if not np.isfinite(part).all():
                 raise WeightError(
                     f"{self.targets[name][0]} has a NaN or an infinity; the checkpoint is damaged"

@@ -1,5 +1,6 @@
 """Tensors as they lie in a file, and the simplest things made of them."""
 
+import functools
 import math
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Protocol
@@ -7,8 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.archs.view import Source, View
 from ggufsmith.base.bounded_cache import Allowance, Kept
 from ggufsmith.base.scratch import Scratch
+from ggufsmith.source import view_reading
 from ggufsmith.source.elements import CARRIERS, Floats, row_count, row_length, to_floats
 from ggufsmith.source.prefetch import prefetching
 from ggufsmith.source.stored import ByteFile, Span, Stored
@@ -66,22 +69,6 @@ class Widened(Stored):
         return self.inner.spans(start, stop)
 
 
-class RowRange(Stored):
-    """The rows of another tensor from `first` on."""
-
-    def __init__(self, inner: Stored, first: int, shape: tuple[int, ...]) -> None:
-        self.shape = shape
-        self.dtype = inner.dtype
-        self._inner = inner
-        self._first = first
-
-    def read(self, start: int, stop: int, scratch: Scratch) -> NDArray[Any]:
-        return self._inner.read(self._first + start, self._first + stop, scratch)
-
-    def spans(self, start: int, stop: int) -> Iterator[Span]:
-        return self._inner.spans(self._first + start, self._first + stop)
-
-
 class Whole:
     """A tensor that every tile of another needs a part of, so it is read once and kept for a while."""
 
@@ -101,24 +88,46 @@ class Whole:
         return self.stored.spans(0, row_count(self.stored.shape)) if start == 0 else iter(())
 
 
-class Transposed(Stored):
-    """A matrix that is stored the other way round."""
+class Viewed(Stored):
+    """A view of one stored tensor, as a tensor. Give a `Whole` if each row of the view needs all of it."""
 
-    __slots__ = ("_whole", "dtype", "shape")
+    __slots__ = ("_base", "_rows", "dtype", "shape")
 
-    def __init__(self, matrix: Stored) -> None:
-        self.shape = matrix.shape[::-1]
-        self.dtype = matrix.dtype
-        self._whole = Whole(matrix)
+    def __init__(self, view: View, base: Stored | Whole) -> None:
+        self.shape = view.shape
+        self.dtype = (base.stored if isinstance(base, Whole) else base).dtype
+        self._rows = view.reshape(row_count(view.shape), row_length(view.shape))
+        self._base = base
 
     def read(self, start: int, stop: int, scratch: Scratch) -> NDArray[Any]:
-        band = self._whole.array()[:, start:stop].T
-        rows = scratch.empty(band.shape, band.dtype)
-        np.copyto(rows, band)
+        base, box = self._base, ((start, stop), (0, self._rows.shape[1]))
+        rows = scratch.empty(view_reading.extents(box), CARRIERS[self.dtype])
+        rows[...] = view_reading.gather(
+            self._rows,
+            box,
+            lambda _, a, b: base.array()[a:b] if isinstance(base, Whole) else base.read(a, b, scratch),
+        )
         return rows
 
     def spans(self, start: int, stop: int) -> Iterator[Span]:
-        return self._whole.spans(start)
+        if isinstance(self._base, Whole):
+            return self._base.spans(start)
+        return view_reading.spans(self._rows, {"": self._base}, ((start, stop), (0, self._rows.shape[1])))
+
+
+def transposed(matrix: Stored) -> Stored:
+    return Viewed(_transposed_view(matrix.shape), Whole(matrix))
+
+
+# A checkpoint may have 100,000 such tensors, of a few shapes.
+@functools.lru_cache(maxsize=64)
+def _transposed_view(shape: tuple[int, ...]) -> View:
+    return Source("", shape).transposed()
+
+
+def rows_from(tensor: Stored, first: int, shape: tuple[int, ...]) -> Stored:
+    rows = Source("", (row_count(tensor.shape), row_length(tensor.shape)))
+    return Viewed(rows.slice(0, first, first + row_count(shape)).reshape(*shape), tensor)
 
 
 def read_floats(tensor: Stored, start: int, stop: int, scratch: Scratch) -> Floats:

@@ -4,22 +4,18 @@ import io
 import math
 import struct
 import zipfile
-from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ggufsmith.base.scratch import Scratch
+from ggufsmith.archs.view import Source
 from ggufsmith.errors import SourceError, UnsupportedError
 from ggufsmith.source.elements import CARRIERS, TORCH_NAMES
 from ggufsmith.source.files import refuse_lfs_pointer
-from ggufsmith.source.live import LiveTensor
 from ggufsmith.source.prefetch import prefetching
-from ggufsmith.source.raw import SMALL_READS_BUDGET, RawTensor, WeightFile, Whole, read_bytes_at
+from ggufsmith.source.raw import SMALL_READS_BUDGET, RawTensor, Viewed, WeightFile, Whole, read_bytes_at
 from ggufsmith.source.safetensors_header import MAX_HEADER_BYTES, is_shape
 from ggufsmith.source.stored import Span, Stored
 from ggufsmith.source.unpickling import Name, Reference, WouldRunCode, unpickle
+from ggufsmith.source.view_reading import Strided
 
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 # The older form does not say how long its index is. This holds about 25,000 tensors.
@@ -48,24 +44,6 @@ class _Layout(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-
-
-class StridedTensor(Stored):
-    """A tensor whose rows are not contiguous in the file, such as a transposed one."""
-
-    def __init__(self, extent: RawTensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
-        self.shape = shape
-        self.dtype = extent.dtype
-        self._extent = Whole(extent)
-        self._strides = strides
-
-    def read(self, start: int, stop: int, scratch: Scratch) -> NDArray[Any]:
-        flat = self._extent.array()
-        window = np.lib.stride_tricks.as_strided(flat, self.shape, [s * flat.itemsize for s in self._strides])
-        return LiveTensor(window, self.dtype).read(start, stop, scratch)
-
-    def spans(self, start: int, stop: int) -> Iterator[Span]:
-        return self._extent.spans(start)
 
 
 def read_torch_file(file: WeightFile) -> dict[str, Stored]:
@@ -204,4 +182,5 @@ def _tensor(file: WeightFile, name: str, layout: _Layout, storages: _Storages) -
     offset = start + layout.offset * width
     if all(shape[axis] < 2 or strides[axis] == math.prod(shape[axis + 1 :]) for axis in range(len(shape))):
         return RawTensor(file, offset, shape, layout.dtype)
-    return StridedTensor(RawTensor(file, offset, (extent,), layout.dtype), shape, strides)
+    flat = RawTensor(file, offset, (extent,), layout.dtype)
+    return Viewed(Strided(shape, Source("", flat.shape), strides), Whole(flat))

@@ -4,13 +4,25 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from ggufsmith.archs.view import Computed, Joined, Mapped, Permuted, Reshaped, Shape, Sliced, Source, View
+from ggufsmith.archs.view import (
+    Computed,
+    Derived,
+    Joined,
+    Mapped,
+    Permuted,
+    Reshaped,
+    Shape,
+    Sliced,
+    Source,
+    View,
+)
 from ggufsmith.base.scratch import Scratch
 from ggufsmith.quant import codec
 from ggufsmith.source.stored import Span, Stored
@@ -19,7 +31,12 @@ from ggufsmith.source.stored import Span, Stored
 Box = tuple[tuple[int, int], ...]
 RowReader = Callable[[Source, int, int], NDArray[Any]]
 
-TILE_ELEMENTS = 1 << 19
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Strided(Derived):
+    """Any window on a flat tensor, as torch may save one. The strides count elements."""
+
+    strides: tuple[int, ...]
 
 
 def whole(shape: Shape) -> Box:
@@ -42,17 +59,6 @@ def read_f32(
     view: View, stored: Mapping[str, Stored], box: Box | None = None, scratch: Scratch | None = None
 ) -> NDArray[np.float32]:
     return _widened(read(view, stored, box, scratch))
-
-
-def same_values(first: Stored, second: Stored, *, glance: bool = False) -> bool:
-    """Stops at the first tile that differs. A `glance` trusts the first tile."""
-    if first is second or first.shape != second.shape:
-        return first is second
-    view = Source("tensor", first.shape)
-    return all(
-        np.array_equal(read_f32(view, {view.name: first}, box), read_f32(view, {view.name: second}, box))
-        for box in itertools.islice(tiles(view), 1 if glance else None)
-    )
 
 
 def spans(view: View, stored: Mapping[str, Stored], box: Box) -> Iterator[Span]:
@@ -84,6 +90,9 @@ def gather(view: View, box: Box, rows: RowReader) -> NDArray[Any]:
             # The packers report what is not finite, with the tensor's name.
             with np.errstate(all="ignore"):
                 return np.asarray(view.function(_widened(arrays[0])), np.float32)
+        case Strided():
+            window = as_strided(arrays[0], view.shape, [step * arrays[0].itemsize for step in view.strides])
+            return window[tuple(slice(*limits) for limits in box)]
         case Reshaped():
             return _reshaped(view, box, inner[0][1], arrays[0])
     assert isinstance(view, Joined)
@@ -103,31 +112,6 @@ def matrices(shape: Shape) -> Iterator[Box]:
     """The leading part of a box for each matrix of a tensor, in order."""
     for index in itertools.product(*map(range, shape[:-2])):
         yield tuple((position, position + 1) for position in index)
-
-
-def tiles(view: View, elements: int = TILE_ELEMENTS) -> Iterator[Box]:
-    """Boxes that cover the view, each inside one matrix, cut where the source is cheap to read.
-
-    They are an even number of whole rows or, of a transposed source, a multiple of 256 whole columns.
-    """
-    if len(view.shape) < 2:
-        yield whole(view.shape)
-        return
-    height, width = view.shape[-2:]
-    if is_transposed(view):
-        boxes = [((0, height), band) for band in steps(width, elements // height, 256)]
-    else:
-        boxes = [(band, (0, width)) for band in steps(height, elements // width, 2)]
-    for matrix in matrices(view.shape):
-        for box in boxes:
-            yield (*matrix, *box)
-
-
-def steps(extent: int, most: int, multiple: int) -> list[tuple[int, int]]:
-    """Near-equal ranges that cover `extent`, each a multiple of `multiple` long and about `most` at most."""
-    count = -(-extent // max(most, 1))
-    step = max(1, -(-extent // (max(count, 1) * multiple))) * multiple
-    return [(start, min(start + step, extent)) for start in range(0, extent, step)]
 
 
 def _source_rows(view: View, box: Box) -> Iterator[tuple[str, int, int]]:
@@ -151,6 +135,8 @@ def _inner_boxes(view: View, box: Box) -> list[tuple[View, Box]]:
             return [(view.base, _with_limits(box, view.axis, picked[0], picked[-1] + 1))]
         case Mapped():
             return [(view.base, box)]
+        case Strided():
+            return [(view.base, whole(view.base.shape))]
         case Reshaped():
             inner: list[tuple[int, int]] = []
             for outer, base in _axis_groups(view.shape, view.base.shape):

@@ -19,7 +19,7 @@ from ggufsmith.source import view_reading
 from ggufsmith.source.prefetch import prefetching
 from ggufsmith.source.stored import Span
 from ggufsmith.writing import partial
-from ggufsmith.writing.ledger import Entry, Ledger
+from ggufsmith.writing.ledger import BegunUnit, Ledger
 from ggufsmith.writing.work_units import Limits, Unit, remaining_units
 
 # For each encoding, each plane's bytes as [lines, bytes a line].
@@ -34,7 +34,7 @@ def execute(work: Work, limits: Limits, report: Callable[[int], None] | None = N
 class _Panel:
     """A unit in flight. When it has several steps, threads fill it together and the last one writes it."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: BegunUnit) -> None:
         self.entry = entry
         self.packed = _buffers(entry.unit, np.empty) if len(entry.unit.steps) > 1 else None
         self._steps_left = len(entry.unit.steps)

@@ -18,7 +18,7 @@ RECORD_EVERY_BYTES = 64_000_000
 
 
 @dataclass(eq=False)
-class Entry:
+class BegunUnit:
     unit: Unit
     cost: int
     written: int
@@ -37,8 +37,8 @@ class Ledger:
         self._done = dict(done)
         self._on_recorded = on_recorded
         self._changed = threading.Condition()
-        self._running: deque[Entry] = deque()
-        self._ready: list[Entry] = []
+        self._running: deque[BegunUnit] = deque()
+        self._ready: list[BegunUnit] = []
         self._ready_cost = 0
         self._unrecorded_cost = 0
         self._crowded = False
@@ -64,9 +64,9 @@ class Ledger:
         if self._failure:
             raise self._failure
 
-    def begin(self, unit: Unit, source_bytes: int) -> Entry:
+    def begin(self, unit: Unit, source_bytes: int) -> BegunUnit:
         written = output_bytes(unit.job, unit.elements)
-        entry = Entry(unit, max(written, source_bytes), written)
+        entry = BegunUnit(unit, max(written, source_bytes), written)
         with self._changed:
             while self._unrecorded_cost and self._unrecorded_cost + entry.cost > MAX_UNRECORDED_BYTES:
                 if self._failure:
@@ -81,7 +81,7 @@ class Ledger:
             self._running.append(entry)
         return entry
 
-    def finish(self, entry: Entry) -> None:
+    def finish(self, entry: BegunUnit) -> None:
         with self._changed:
             entry.finished = True
             self.written += entry.written

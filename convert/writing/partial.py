@@ -90,25 +90,6 @@ def add_header(target: Target, key: bytes, end: Position) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Keeps other runs off this output. The system frees the lock if we die."""
-    lock = beside(path, ".lock")
-    with _closing(system.open_for_writing(lock)) as descriptor:
-        # The last holder unlinks the file, so the one that we locked may have lost its name.
-        if not (
-            system.try_lock(descriptor)
-            and lock.exists()
-            and os.path.samestat(os.fstat(descriptor), lock.stat())
-        ):
-            raise OutputError(f"Another run is writing {path}. Wait for it, or choose another output.")
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                lock.unlink()
-
-
-@contextlib.contextmanager
 def _closing(descriptor: int) -> Iterator[int]:
     try:
         yield descriptor

@@ -9,16 +9,15 @@ from ggufsmith.base.sizes import format_size
 from ggufsmith.errors import UsageError
 from ggufsmith.gguf_io.planes import line_bytes, rows_per_line
 from ggufsmith.planning.work import Job, Work
-from ggufsmith.source import view_reading
+from ggufsmith.source import tiles, view_reading
 
 # A job's index, and how many of its elements are done.
 Position = tuple[int, int]
 
 _PANEL_BYTES = 72_000_000
-_WIDEST_BLOCK = 256
 _MOST_WAITING_THREADS = 8
 # A tile as it is read, decoded to f32 and packed, with room for a decoder's temporaries.
-_BUFFER_BYTES_PER_THREAD = 16 * view_reading.TILE_ELEMENTS
+_BUFFER_BYTES_PER_THREAD = 16 * tiles.TILE_ELEMENTS
 
 
 class Limits(NamedTuple):
@@ -85,24 +84,11 @@ def _units(job: Job, limits: Limits) -> Iterator[Unit]:
     view = job.view
     if view.size == 0:
         return
-    if not view_reading.is_transposed(view):
-        done = 0
-        matrix_elements = math.prod(view.shape[-2:])
-        for box in view_reading.tiles(view):
-            matrix = done // matrix_elements
-            done += math.prod(view_reading.extents(box))
-            yield Unit(job, matrix, box, (box,), (job.index, done))
-        return
-    # Each band of source rows gives a short run of every output row. Writing those one by one would take
-    # millions of calls, so they are gathered in a panel.
-    height, width = view.shape[-2:]
-    panel_columns = limits.panel_bytes * width // output_bytes(job, height * width)
-    panels = view_reading.steps(width, panel_columns, _WIDEST_BLOCK)
-    for matrix, leading in enumerate(view_reading.matrices(view.shape)):
-        rows = (*leading, (0, height))
-        for start, stop in panels:
-            bands = view_reading.steps(stop - start, view_reading.TILE_ELEMENTS // height, _WIDEST_BLOCK)
-            steps = tuple((*rows, (start + first, start + last)) for first, last in bands)
-            yield Unit(
-                job, matrix, (*rows, (start, stop)), steps, (job.index, (matrix * width + stop) * height)
-            )
+    # Each band of a transposed source gives a short run of every output row. Writing those one by one
+    # would take millions of calls, so they are gathered in a panel.
+    height, width = (1, 1, *view.shape)[-2:]
+    columns = limits.panel_bytes * width // output_bytes(job, height * width)
+    for panel in tiles.panels(view, columns=columns):
+        # A panel has whole rows or whole columns, so its far corner tells how much of the matrix is done.
+        done = panel.matrix * height * width + math.prod(stop for _, stop in panel.box[-2:])
+        yield Unit(job, panel.matrix, panel.box, tuple(panel.tiles), (job.index, done))

@@ -38,9 +38,7 @@ def claimed(targets: Iterable[Target]) -> Iterator[None]:
     """Makes the output folders, and keeps other runs off these outputs."""
     with contextlib.ExitStack() as locks:
         for first in dict.fromkeys(target.first for target in targets):
-            with atomic.writing_to(first):
-                first.parent.mkdir(parents=True, exist_ok=True)
-                locks.enter_context(partial.locked(first))
+            locks.enter_context(atomic.locked(partial.beside(first, ".lock"), first))
         yield
 
 

@@ -88,7 +88,9 @@ def test_a_run_resumes_after_its_last_finished_layer(interrupted, finished, sour
     assert (tmp_path / "model.gguf").read_bytes() == finished.read_bytes()
 
 
-@pytest.mark.parametrize("damaged", ["journal.json", "hidden-1.pt", "layer-0.blocks", "guides-1.pt"])
+@pytest.mark.parametrize(
+    "damaged", ["journal.json", "hidden-1.safetensors", "layer-0.blocks", "guides-1.safetensors"]
+)
 def test_damaged_work_is_done_again(damaged, interrupted, finished, source, text, tmp_path):
     shutil.copytree(interrupted, tmp_path, dirs_exist_ok=True)
     (tmp_path / "model.gguf.calibration" / damaged).write_bytes(b"{")
@@ -122,7 +124,7 @@ def test_version_1_of_the_records_and_refusal_of_later_ones(tmp_path):
 def test_two_runs_cannot_share_a_folder(source, text, tmp_path):
     with (
         locked_store(tmp_path / "a.gguf.calibration"),
-        pytest.raises(ggufsmith.OutputError, match="another run"),
+        pytest.raises(ggufsmith.OutputError, match="Another run"),
     ):
         convert(source, tmp_path / "a.gguf", text)
 

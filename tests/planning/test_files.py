@@ -14,7 +14,7 @@ import pytest
 import ggufsmith
 from ggufsmith.base import system
 from ggufsmith.quant import codec
-from ggufsmith.source import view_reading
+from ggufsmith.source import tiles
 from ggufsmith.writing import work_units
 from support import llama, tiny
 
@@ -47,8 +47,7 @@ def test_bytes_depend_on_neither_threads_nor_tiles_nor_system_calls(outtype, tmp
     assert converted(source, tmp_path / "many.gguf", outtype, threads=7) == expected
     assert converted(source, tmp_path / "small.gguf", outtype, max_memory="30MB") == expected
     # Transposed experts now come in several panels of several bands.
-    monkeypatch.setattr(view_reading, "TILE_ELEMENTS", 3000)
-    monkeypatch.setattr(view_reading, "tiles", functools.partial(view_reading.tiles, elements=30000))
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", 30_000)
     monkeypatch.setattr(work_units, "_PANEL_BYTES", 150_000)
     assert converted(source, tmp_path / "cut.gguf", outtype, threads=3) == expected
     monkeypatch.setattr(system, "_POSITIONED_IO", False)

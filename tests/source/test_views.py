@@ -9,7 +9,7 @@ import pytest
 from ggufsmith.archs import view_inversion
 from ggufsmith.archs.view import Source, computed, concat, stack
 from ggufsmith.planning.block_copies import as_blocks
-from ggufsmith.source import view_reading
+from ggufsmith.source import tiles, view_reading
 from ggufsmith.source.stored import Stored
 
 
@@ -93,12 +93,13 @@ def test_a_source_that_is_used_in_part_is_not_restored():
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_tiles_cover_a_stack_and_read_each_source_row_once(transposed):
+def test_tiles_cover_a_stack_and_read_each_source_row_once(transposed, monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", 5000)
     stored = {"experts": InMemory(np.zeros((3 * 768, 40), np.float32))}
     view = Source("experts", (3 * 768, 40)).reshape(3, 768, 40)
     view = view.transposed() if transposed else view
     covered = np.zeros(view.shape, int)
-    for box in view_reading.tiles(view, 5000):
+    for box in tiles.tiles(view):
         covered[tuple(slice(*limits) for limits in box)] += 1
         assert math.prod(view_reading.read(view, stored, box).shape) <= 256 * 40
     assert view_reading.is_transposed(view) == transposed

@@ -13,7 +13,8 @@ from ggufsmith.base.progress import ProgressCallback
 from ggufsmith.commands.edit.changes import MetadataChange, edited
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.gguf_io.header import encode_header
-from ggufsmith.source.gguf_file import open_gguf, part_paths
+from ggufsmith.gguf_io.splits import part_paths
+from ggufsmith.source.gguf_file import open_gguf
 from ggufsmith.source.local import LocalFile
 
 _CHUNK_BYTES = 4 << 20

@@ -24,7 +24,8 @@ from ggufsmith.model import sharding
 from ggufsmith.quant import codec
 from ggufsmith.quant.formats import FLOAT_TYPES
 from ggufsmith.source import view_reading
-from ggufsmith.source.gguf_file import GgufFile, GgufTensor, open_gguf
+from ggufsmith.source.gguf_file import GgufFile, open_gguf
+from ggufsmith.source.gguf_tensors import GgufTensor
 from ggufsmith.vocab.export import tokenizer_files
 from ggufsmith.vocab.stops import stated_stop_ids
 from ggufsmith.vocab.stored import keyed_ids
@@ -70,7 +71,7 @@ def restore(
     dtype = _usual_type(opened) if dtype == "auto" else dtype
     views = view_inversion.invert(declared.tensors)
     entries = [
-        shards.Entry(name, view, _type_of(view, opened.tensors, dtype)) for name, view in views.items()
+        shards.ShardTensor(name, view, _type_of(view, opened.tensors, dtype)) for name, view in views.items()
     ]
     planned = shards.plan_shards(entries, most_bytes)
     ctx.note(*_losses(opened, declared, views, dtype))

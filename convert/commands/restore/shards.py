@@ -16,14 +16,13 @@ from ggufsmith.base.context import Context
 from ggufsmith.base.scratch import Scratch
 from ggufsmith.errors import naming
 from ggufsmith.quant import codec, formats
-from ggufsmith.source import view_reading
-from ggufsmith.source.slabs import Slab, slabs
 from ggufsmith.source.stored import Stored
+from ggufsmith.source.tiles import TILE_ELEMENTS, Panel, slabs
 
 INDEX = "model.safetensors.index.json"
 
 
-class Entry(NamedTuple):
+class ShardTensor(NamedTuple):
     name: str
     view: View
     type: str
@@ -39,13 +38,13 @@ class Shard:
 
     name: str
     header: bytes
-    entries: list[Entry]
+    entries: list[ShardTensor]
     offsets: list[int]
 
 
-def plan_shards(entries: Sequence[Entry], most_bytes: int) -> list[Shard]:
+def plan_shards(entries: Sequence[ShardTensor], most_bytes: int) -> list[Shard]:
     """Shards named as transformers names them. A tensor larger than `most_bytes` gets one to itself."""
-    groups: list[list[Entry]] = [[]]
+    groups: list[list[ShardTensor]] = [[]]
     size = 0
     for entry in entries:
         if groups[-1] and size + entry.nbytes > most_bytes:
@@ -59,7 +58,7 @@ def plan_shards(entries: Sequence[Entry], most_bytes: int) -> list[Shard]:
     return list(map(_shard, names, groups))
 
 
-def _shard(name: str, entries: list[Entry]) -> Shard:
+def _shard(name: str, entries: list[ShardTensor]) -> Shard:
     # The format allows no padding, so the wider type goes first to keep every tensor aligned.
     entries = sorted(entries, key=lambda entry: entry.type != "f32")
     table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -107,7 +106,7 @@ class ShardWriter:
             finally:
                 os.close(self._descriptor)
 
-    def _write_slab(self, item: tuple[Entry, int, Slab], scratch: Scratch) -> None:
+    def _write_slab(self, item: tuple[ShardTensor, int, Panel], scratch: Scratch) -> None:
         entry, offset, slab = item
         row_bytes = formats.row_bytes(entry.type, entry.view.shape[-1])
         rows = scratch.empty((slab.rows[1] - slab.rows[0], row_bytes), np.uint8)
@@ -122,9 +121,9 @@ class ShardWriter:
             self._done += rows.nbytes
 
 
-def _pieces(shard: Shard) -> Iterator[tuple[Entry, int, Slab]]:
+def _pieces(shard: Shard) -> Iterator[tuple[ShardTensor, int, Panel]]:
     for entry, offset in zip(shard.entries, shard.offsets, strict=False):
-        if entry.view.size <= view_reading.TILE_ELEMENTS and len(entry.view.shape) != 2:
+        if entry.view.size <= TILE_ELEMENTS and len(entry.view.shape) != 2:
             # A convolution's kernel would otherwise be thousands of tiny matrices.
             entry = entry._replace(view=entry.view.reshape(1, -1))
         for slab in slabs(entry.view, formats.row_bytes(entry.type, entry.view.shape[-1])):

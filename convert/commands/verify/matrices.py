@@ -22,8 +22,8 @@ from ggufsmith.quant import codec, formats
 from ggufsmith.quant.tensor_names import is_routed
 from ggufsmith.source import view_reading
 from ggufsmith.source.gguf_tensors import GgufTensor, Q8AlignTensor
-from ggufsmith.source.slabs import Slab, matrix_count, slabs
 from ggufsmith.source.stored import Stored
+from ggufsmith.source.tiles import Panel, slabs
 
 _DESCRIBED_MATRICES = 3
 _PROBE_ROWS, _PROBE_COLUMNS = 4, 64
@@ -39,9 +39,9 @@ class Pair:
     tallies: list[Tally] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.tallies = [Tally() for _ in range(matrix_count(self.view.shape))]
+        self.tallies = [Tally() for _ in range(math.prod(self.view.shape[:-2]))]
 
-    def slabs(self) -> Iterator[Slab]:
+    def slabs(self) -> Iterator[Panel]:
         return slabs(self.view, self.tensor.nbytes // math.prod(self.view.shape[:-1]))
 
 
@@ -74,7 +74,7 @@ class WeightComparison:
             checks.append(TensorCheck(name=pair.name, type=pair.tensor.type, error=error, ok=not failed))
         return checks, problems
 
-    def _compare(self, item: tuple[Pair, Slab], scratch: Scratch) -> None:
+    def _compare(self, item: tuple[Pair, Panel], scratch: Scratch) -> None:
         pair, slab = item
         tensor, height = pair.tensor, slab.rows[1] - slab.rows[0]
         if isinstance(tensor, Q8AlignTensor):
@@ -124,7 +124,7 @@ class WeightComparison:
             with self._lock:
                 errors[matrix] += float(error)
 
-        boxes = ((slab.matrix, box) for slab in pair.slabs() if slab.matrix in errors for box in slab.boxes)
+        boxes = ((slab.matrix, box) for slab in pair.slabs() if slab.matrix in errors for box in slab.tiles)
         parallel.run(boxes, measure, self._ctx.threads)
         return errors
 

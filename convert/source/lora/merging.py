@@ -11,10 +11,10 @@ from ggufsmith.source.lora.adapters import Adapter, from_model, from_repository
 from ggufsmith.source.lora.places import EMBEDDINGS, HEAD, Place, place_of
 from ggufsmith.source.lora.targets import Changes, changes_of, live_sides
 from ggufsmith.source.lora.updates import MergedTensor, Patch, Update
-from ggufsmith.source.raw import RowRange
+from ggufsmith.source.raw import rows_from
 from ggufsmith.source.repository import Repository
 from ggufsmith.source.stored import Stored
-from ggufsmith.source.view_reading import same_values
+from ggufsmith.source.tiles import same_values
 
 
 def merge_adapters(
@@ -75,7 +75,7 @@ class _Base:
             self.tensors[own] = tensor
         elif own is None and place.part is None and (shares := self._shares(place, tensor.shape)):
             for part, rows, shift in shares:
-                self.tensors[part] = RowRange(tensor, shift + rows.start, self.tensors[part].shape)
+                self.tensors[part] = rows_from(tensor, shift + rows.start, self.tensors[part].shape)
         else:
             self._does_not_fit(name, tensor.shape)
 

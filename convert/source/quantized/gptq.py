@@ -14,7 +14,7 @@ from ggufsmith.source.elements import PLAIN_FLOATS
 from ggufsmith.source.quantized.bits import Codes, PackedInColumns, PackedInRows
 from ggufsmith.source.quantized.scaled import Grid, IndexedGrid, ScaledTensor, integer_tensor
 from ggufsmith.source.quantized.weight_parts import Parts, blocks_in, is_count, weights_with
-from ggufsmith.source.raw import Transposed, read_many
+from ggufsmith.source.raw import read_many, transposed
 from ggufsmith.source.stored import Stored
 
 _WORDS = ("i32", "u32")
@@ -71,14 +71,14 @@ def _gptq_weight(parts: Parts, settings: Mapping[str, Any], zeros_class: type[Pa
     columns = words.shape[0] * 32 // bits
     shape = (rows, columns)
     block = (1, _group_size(parts, settings, columns, groups))
-    scale = Grid(Transposed(scales), shape, block)
-    zero = Grid(zeros_class(Transposed(zeros), bits, rows), shape, block)
+    scale = Grid(transposed(scales), shape, block)
+    zero = Grid(zeros_class(transposed(zeros), bits, rows), shape, block)
     reordered = bool(settings.get("desc_act")) and not settings.get("static_groups") and groups > 1
     if reordered or parts.has(".g_idx"):
         index = parts.take(".g_idx", ("i32", "i64"), (columns,))
         scale, zero = (IndexedGrid(grid, shape, index, f"{parts.prefix}.g_idx") for grid in (scale, zero))
     fits = bits == 4 and bool(settings.get("sym", True)) and not reordered
-    return integer_tensor(PackedInRows(Transposed(words), bits, columns), scale, zero, symmetric_int4=fits)
+    return integer_tensor(PackedInRows(transposed(words), bits, columns), scale, zero, symmetric_int4=fits)
 
 
 def decode_awq(tensors: dict[str, Stored], settings: Mapping[str, Any]) -> None:
@@ -95,10 +95,10 @@ def decode_awq(tensors: dict[str, Stored], settings: Mapping[str, Any]) -> None:
         scales = parts.take(".scales", PLAIN_FLOATS, (None, rows))
         zeros = parts.take(".qzeros", _WORDS, (scales.shape[0], rows // 8))
         block = (1, _group_size(parts, settings, columns, scales.shape[0]))
-        codes = _AwqCodes(Transposed(words), 4, rows)
+        codes = _AwqCodes(transposed(words), 4, rows)
         scale, zero = (
-            Grid(Transposed(scales), shape, block),
-            Grid(_AwqCodes(Transposed(zeros), 4, rows), shape, block),
+            Grid(transposed(scales), shape, block),
+            Grid(_AwqCodes(transposed(zeros), 4, rows), shape, block),
         )
         symmetric = settings.get("zero_point") is False
         weight: ScaledTensor = integer_tensor(codes, scale, zero, symmetric_int4=symmetric)

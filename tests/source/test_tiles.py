@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ggufsmith
-from ggufsmith.source import slabs, view_reading
+from ggufsmith.source import tiles
 from support import damage
 from support.converted import converted, tensors_in
 
@@ -15,8 +15,8 @@ DBRX = {"wide": True, "n_layers": 1, "ffn_config": {"ffn_hidden_size": 768, "moe
 @pytest.fixture
 def shrink(monkeypatch):
     def apply():
-        monkeypatch.setattr(view_reading, "TILE_ELEMENTS", 30_000)
-        monkeypatch.setattr(slabs, "_TRANSPOSED_SLAB_BYTES", 50_000)
+        monkeypatch.setattr(tiles, "TILE_ELEMENTS", 30_000)
+        monkeypatch.setattr(tiles, "_TRANSPOSED_SLAB_BYTES", 50_000)
 
     return apply
 
