@@ -20,7 +20,8 @@ Describe = Callable[[Any, Builder], None]
 FileKind = Literal["text", "embedding", "projector", "adapter", "draft"]
 # A checkpoint is a model of one of these kinds. The others are companions of such a file.
 MAIN_KINDS: tuple[FileKind, ...] = ("text", "embedding")
-_WITHOUT_VOCABULARY: tuple[FileKind, ...] = ("projector", "adapter")
+# The `general.type` of the files that are not a "model". They have no vocabulary.
+GENERAL_TYPES: dict[FileKind, str] = {"projector": "mmproj", "adapter": "adapter"}
 
 _TOWERS = (
     r"(model\.)?(visual|vision_tower|vision_model|audio_tower|multi_modal_projector|mm_projector|connector)\."
@@ -140,7 +141,7 @@ def _fits(value: Any) -> bool:
 
 
 def _vocab_size(architecture: Architecture, h: Hparams, m: Builder) -> int | None:
-    if architecture.file_kind in _WITHOUT_VOCABULARY:
+    if architecture.file_kind in GENERAL_TYPES:
         return None
     embedding = m.tensors.get("token_embd.weight")
     return int(h.vocab) if embedding is None else embedding.shape[0]

@@ -32,7 +32,7 @@ def write_checkpoint(folder: Path, config: Mapping[str, Any], *, headers_only: b
             "quantization_config": {"quant_method": "fp8", "weight_block_size": [_FP8_BLOCK] * 2},
         }
     (folder / "config.json").write_text(json.dumps(config))
-    _write_tokenizer(folder, declared.vocab_size)
+    _write_tokenizer(folder, declared.hparams.vocab)
     weight_map = {}
     for index, shard in enumerate(_shards(entries)):
         name = f"model-{index:05d}.safetensors"

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from ggufsmith.archs import registry
 from ggufsmith.archs.config import untied
-from ggufsmith.archs.declaration import Declared, declare
+from ggufsmith.archs.declaration import GENERAL_TYPES, Declared, FileKind, declare
 from ggufsmith.archs.view import View
 from ggufsmith.base.context import Context
 from ggufsmith.base.options import OptionGroup, PathLike
@@ -95,7 +96,13 @@ class ModelOptions(OptionGroup):
 
 @_collector_paused()
 def load_model(
-    source: Any, reading: SourceOptions, options: ModelOptions, ctx: Context, *, for_sizes: bool = False
+    source: Any,
+    reading: SourceOptions,
+    options: ModelOptions,
+    ctx: Context,
+    *,
+    file_kind: FileKind | None = None,
+    for_sizes: bool = False,
 ) -> Model:
     """Reads a checkpoint's headers and small files, and raises all that is wrong with them together."""
     checkpoint = open_checkpoint(source, reading, ctx, weights=not options.vocab_only)
@@ -103,24 +110,28 @@ def load_model(
         None if options.vocab_only else {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
     )
 
+    declaring = partial(
+        declared_model, fuse_gate_up=options.fuse_gate_up_exps, mtp=options.mtp, file_kind=file_kind
+    )
+
     def vocabulary(declared: Declared) -> dict[str, MetaValue]:
+        if declared.vocab_size is None:
+            return {}
         return vocabulary_metadata(
             checkpoint.files,
             checkpoint.config,
             vocab_size=declared.vocab_size,
-            architecture=declared.architecture,
+            family=declared.family.tokenizer,
             pre_tokenizer=reading.pre_tokenizer,
             ctx=ctx,
         )
 
     try:
-        declared = declared_model(
-            checkpoint.config, shapes, fuse_gate_up=options.fuse_gate_up_exps, mtp=options.mtp
-        )
+        declared = declaring(checkpoint.config, shapes)
     except SourceError as error:
         # The tensors are wrong, but the config alone may be enough to check the tokenizer too.
         try:
-            vocabulary(declared_model(checkpoint.config, None))
+            vocabulary(declared_model(checkpoint.config, None, file_kind=file_kind))
         except GgufsmithError as further:
             raise SourceError(*dict.fromkeys(error.problems + further.problems)) from None
         raise
@@ -133,7 +144,7 @@ def load_model(
         else:
             settled = untied(settled)
             ctx.note(f"The config ties {head} to {embedding}, but they differ, so both are kept.")
-        declared = declared_model(settled, shapes, fuse_gate_up=options.fuse_gate_up_exps, mtp=options.mtp)
+        declared = declaring(settled, shapes)
     ctx.note(*declared.notes)
     tensors = {} if options.vocab_only else dict(declared.tensors)
     overrides = None if options.metadata is None else Path(options.metadata)
@@ -148,6 +159,7 @@ def load_model(
         ctx=ctx,
     )
     keys = {"general.architecture": declared.architecture, **general, **declared.metadata}
+    keys["general.type"] = GENERAL_TYPES.get(declared.family.file_kind, "model")
     keys.update(vocabulary(declared))
     keep_name_loadable(keys, ctx)
     return Model(
@@ -169,8 +181,9 @@ def declared_model(
     *,
     fuse_gate_up: bool = False,
     mtp: bool = True,
+    file_kind: FileKind | None = None,
 ) -> Declared:
-    return declare(registry.find(config), config, shapes, fuse_gate_up=fuse_gate_up, mtp=mtp)
+    return declare(registry.find(config, file_kind), config, shapes, fuse_gate_up=fuse_gate_up, mtp=mtp)
 
 
 def _parameter_counts(tensors: Mapping[str, View]) -> tuple[int, int, int, int]:

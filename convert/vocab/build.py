@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ggufsmith.archs import Tokenizer
 from ggufsmith.base.context import Context
 from ggufsmith.errors import UsageError
 from ggufsmith.source.files import Files
@@ -24,14 +25,14 @@ def vocabulary_metadata(
     config: Mapping[str, Any],
     *,
     vocab_size: int,
-    architecture: str,
+    family: Tokenizer,
     pre_tokenizer: str | None = None,
     ctx: Context,
 ) -> dict[str, Any]:
     """The `tokenizer.*` keys, with a token for each of the embedding's `vocab_size` rows."""
     if pre_tokenizer is not None:
         check_override(pre_tokenizer, ctx)
-    settings = Settings(files, config, architecture, pre_tokenizer, ctx)
+    settings = Settings(files, config, family, pre_tokenizer, ctx)
     vocabulary = read_vocabulary(settings)
     kind = KINDS[vocabulary.model]
     if vocabulary.model != BYTE_LEVEL and pre_tokenizer not in (None, "default"):

@@ -110,9 +110,6 @@ PRE_TOKENIZERS = (
     _row("deepseek-coder", r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK_AND_HANGUL, DIGIT),
 )
 
-# Among names that give the same ids, the one by which each family's files are known.
-FAMILY_NAMES = {"olmoe": "olmo", "hunyuan-moe": "hunyuan", "minimax-m2": "minimax-m2"}
-
 # Names that --pre-tokenizer accepts though no structure is recognised as theirs.
 OTHER_NAMES = """
     afmoe bailingmoe bailingmoe2 bloom chameleon default exaone-moe falcon gemma4 gpt3-finnish jais-2

@@ -11,7 +11,6 @@ from ggufsmith.vocab.pre_tokenizer_table import (
     CONTRACTIONS,
     DIGIT,
     DIGITS,
-    FAMILY_NAMES,
     GPT2,
     LATER_NAMES,
     OTHER_NAMES,
@@ -115,7 +114,7 @@ def _matching_for(patterns: Sequence[str] | None, vocabulary: Vocabulary) -> lis
 
 
 def recognise(
-    steps: Sequence[dict[str, Any]], vocabulary: Vocabulary, *, ignore_merges: bool, architecture: str
+    steps: Sequence[dict[str, Any]], vocabulary: Vocabulary, *, ignore_merges: bool, usual_name: str | None
 ) -> str:
     """The name under which llama.cpp cuts text as `steps` do."""
     candidates = _matching_for(patterns_of(steps), vocabulary)
@@ -127,8 +126,7 @@ def recognise(
     pre_tokenizer = next((each for each in candidates if each.ignore_merges == ignore_merges), candidates[0])
     if pre_tokenizer.ignore_merges != ignore_merges:
         note_unreachable(vocabulary, pre_tokenizer)
-    name = FAMILY_NAMES.get(architecture)
-    return name if name in pre_tokenizer.names else pre_tokenizer.names[0]
+    return usual_name if usual_name in pre_tokenizer.names else pre_tokenizer.names[0]
 
 
 def note_unreachable(vocabulary: Vocabulary, pre_tokenizer: PreTokenizer) -> None:

@@ -12,14 +12,6 @@ from ggufsmith.vocab.kinds import KINDS
 from ggufsmith.vocab.tokenizer_config import Settings
 from ggufsmith.vocab.vocabulary import PREFIX, ROLE_KEYS, SENTENCEPIECE, Vocabulary, quoted, steps_of
 
-_GLM_TOKENS = {"unk": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
-# Tokens that a family's code gives a role, where its files give none or a wrong id.
-_FAMILY_TOKENS = {
-    "glm4": {"bos": "<|endoftext|>", **_GLM_TOKENS},
-    "glm4moe": {"bos": "[gMASK]", **_GLM_TOKENS},
-    "glm-dsa": {"bos": "[gMASK]", **_GLM_TOKENS},
-    "hunyuan-moe": {"bos": "<|bos|>"},
-}
 _CODE_LLAMA_TOKENS = {"prefix": "▁<PRE>", "suffix": "▁<SUF>", "middle": "▁<MID>", "eot": "▁<EOT>"}
 
 
@@ -34,7 +26,7 @@ class _Frame:
 
 
 def special_metadata(vocabulary: Vocabulary, table: TokenTable, settings: Settings) -> dict[str, int | bool]:
-    family = _CODE_LLAMA_TOKENS if "▁<PRE>" in table.ids else _FAMILY_TOKENS.get(settings.architecture, {})
+    family = _CODE_LLAMA_TOKENS if "▁<PRE>" in table.ids else settings.family.roles
     by_family = {role: table.ids[text] for role, text in family.items() if text in table.ids}
     roles = _role_ids(vocabulary, table, settings, by_family)
     stop_ids = _stop_ids(roles.get("eos"), table, settings)

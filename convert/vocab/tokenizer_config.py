@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ggufsmith.archs import Tokenizer
 from ggufsmith.base.context import Context
 from ggufsmith.errors import SourceError
 from ggufsmith.source.files import Files
@@ -33,9 +34,9 @@ class Settings:
     """tokenizer_config.json and its older companions, read with transformers' order of precedence."""
 
     def __init__(
-        self, files: Files, config: Mapping[str, Any], architecture: str, override: str | None, ctx: Context
+        self, files: Files, config: Mapping[str, Any], family: Tokenizer, override: str | None, ctx: Context
     ) -> None:
-        self.files, self.architecture, self.ctx = files, architecture, ctx
+        self.files, self.family, self.ctx = files, family, ctx
         self.override = override  # the pre-tokenizer that the user named
         self.origin = files.describe(TOKENIZER_CONFIG)
         self.values = files.json_object(TOKENIZER_CONFIG) or {}

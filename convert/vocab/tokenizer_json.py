@@ -28,7 +28,6 @@ FORCE_HINT = "To write it all the same, as llama.cpp's converter does, pass --pr
 
 # vocab.json does not record its pre-tokenizer; the tokenizer's class, or else the model's, has it built in.
 _CLASS_PRE_TOKENIZERS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
-_FAMILY_PRE_TOKENIZERS = (("qwen35", "qwen35"), ("qwen", "qwen2"), ("gpt2", "gpt-2"), ("granite", "gpt-2"))
 
 
 def read_tokenizer_json(settings: Settings) -> Vocabulary:
@@ -59,7 +58,7 @@ def read_tokenizer_json(settings: Settings) -> Vocabulary:
         else:
             _lose_step(step, origin, settings, pre_tokenizers.OVERRIDE_HINT)
     vocabulary.pre = settings.override or pre_tokenizers.recognise(
-        steps, vocabulary, ignore_merges=bool(model.get("ignore_merges")), architecture=settings.architecture
+        steps, vocabulary, ignore_merges=bool(model.get("ignore_merges")), usual_name=settings.family.pre
     )
     return vocabulary
 
@@ -78,10 +77,7 @@ def read_vocab_and_merges(settings: Settings) -> Vocabulary:
     if settings.tokenizer_class:
         name = _CLASS_PRE_TOKENIZERS.get(settings.tokenizer_class)
     else:
-        name = next(
-            (name for family, name in _FAMILY_PRE_TOKENIZERS if settings.architecture.startswith(family)),
-            None,
-        )
+        name = settings.family.implied_pre
     if settings.flag("add_prefix_space"):
         name = None
     pre = settings.override or name

@@ -7,6 +7,7 @@ import random
 import pytest
 from tokenizers import processors
 
+from ggufsmith.archs import registry
 from ggufsmith.base.context import Context
 from ggufsmith.errors import GgufsmithError
 from ggufsmith.gguf_io.header import encode_header
@@ -114,7 +115,7 @@ def test_a_vocabulary_larger_than_the_embedding_is_refused(files, tmp_path):
 
 def build(files):
     metadata = vocabulary_metadata(
-        MemoryFiles(files), {}, vocab_size=800, architecture="llama", ctx=Context()
+        MemoryFiles(files), {}, vocab_size=800, family=next(registry.named("llama")).tokenizer, ctx=Context()
     )
     encode_header(metadata, [])
     return metadata

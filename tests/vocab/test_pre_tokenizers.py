@@ -8,6 +8,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, normalizers
 from tokenizers.pre_tokenizers import Digits, Whitespace
 
+from ggufsmith.archs import registry
 from ggufsmith.base.context import Context
 from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.gguf_io.header import encode_header
@@ -91,7 +92,11 @@ def test_real_tokenizers(repository, name, tmp_path):
     tokenizer = Tokenizer.from_file(paths["tokenizer.json"])
     ctx = Context()
     metadata = vocabulary_metadata(
-        files, {}, vocab_size=tokenizer.get_vocab_size(), architecture="llama", ctx=ctx
+        files,
+        {},
+        vocab_size=tokenizer.get_vocab_size(),
+        family=next(registry.named("llama")).tokenizer,
+        ctx=ctx,
     )
     assert (metadata["tokenizer.ggml.pre"], ctx.notes) == (name, [])
     text = f"{TEXT}\n{llama.TEXT}<|endoftext|>"
@@ -106,7 +111,9 @@ def bare_file(tmp_path, metadata):
 
 def metadata_for(tokenizer, architecture="llama"):
     files = MemoryFiles({"tokenizer.json": tokenizer.to_str().encode()})
-    return vocabulary_metadata(files, {}, vocab_size=1024, architecture=architecture, ctx=Context())
+    return vocabulary_metadata(
+        files, {}, vocab_size=1024, family=next(registry.named(architecture)).tokenizer, ctx=Context()
+    )
 
 
 def test_llama_cpp_loads_every_name_and_equal_names_give_equal_ids(tmp_path):

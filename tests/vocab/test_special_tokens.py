@@ -6,6 +6,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, processors
 from transformers import AutoTokenizer
 
+from ggufsmith.archs import registry
 from ggufsmith.base.context import Context
 from ggufsmith.source.files import FolderFiles
 from ggufsmith.vocab.build import vocabulary_metadata
@@ -181,7 +182,11 @@ def test_glm_ends_its_turn_at_the_next_role(tmp_path):
     tokenizer = with_specials("[gMASK]", "<|user|>", "<|observation|>")
     files = FolderFiles(write(tmp_path, {"tokenizer.json": tokenizer}))
     metadata = vocabulary_metadata(
-        files, {"text_config": {"eos_token_id": END}}, vocab_size=1024, architecture="glm4moe", ctx=Context()
+        files,
+        {"text_config": {"eos_token_id": END}},
+        vocab_size=1024,
+        family=next(registry.named("glm4moe")).tokenizer,
+        ctx=Context(),
     )
     ids = [metadata[f"tokenizer.ggml.{role}_token_id"] for role in ("eos", "bos", "eot", "eom")]
     assert ids == [END, SIZE, SIZE + 1, SIZE + 2]

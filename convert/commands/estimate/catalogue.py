@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 
-class Entry(NamedTuple):
+class KnownModel(NamedTuple):
     name: str
     hub_id: str
     config: dict[str, Any]
@@ -16,24 +16,24 @@ class Entry(NamedTuple):
 
 
 @cache
-def entries() -> tuple[Entry, ...]:
+def entries() -> tuple[KnownModel, ...]:
     tables = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
     return tuple(
-        Entry(name, table["hub_id"], table["config"], tuple(table.get("aliases", ())))
+        KnownModel(name, table["hub_id"], table["config"], tuple(table.get("aliases", ())))
         for name, table in tables.items()
     )
 
 
-def find(name: str) -> Entry | None:
+def find(name: str) -> KnownModel | None:
     return _by_key().get(_key(name))
 
 
-def nearest(name: str) -> Entry | None:
+def nearest(name: str) -> KnownModel | None:
     close = difflib.get_close_matches(_key(name), _by_key(), 1, cutoff=0.7)
     return _by_key()[close[0]] if close else None
 
 
-def _by_key() -> dict[str, Entry]:
+def _by_key() -> dict[str, KnownModel]:
     return {
         _key(name): entry
         for entry in entries()

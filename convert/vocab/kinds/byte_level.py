@@ -12,8 +12,6 @@ from ggufsmith.vocab.stored import Restored, StoredTokens, bpe_model, stored_fla
 from ggufsmith.vocab.tokenizer_config import Settings
 from ggufsmith.vocab.vocabulary import KEYS, PREFIX, Vocabulary, quoted
 
-# For these, llama.cpp's converter writes that key even beside a byte-level vocabulary.
-_LLAMA_LIKE = ("llama", "granite", "granitemoe", "smollm3")
 # GLM's tokenizers set ignore_merges, though build 9222 does not under their names.
 _GLM_PRE_TOKENIZERS = ("glm4", "glm5", "chatglm-bpe")
 
@@ -25,7 +23,7 @@ def keys(vocabulary: Vocabulary, settings: Settings) -> dict[str, Any]:
             f"{settings.origin} sets add_prefix_space, but llama.cpp puts no space before a byte-level text. "
             "Begin the prompt with one if the model expects it."
         )
-    spacing = {KEYS.ADD_PREFIX: False} if stated is not None and settings.architecture in _LLAMA_LIKE else {}
+    spacing = {KEYS.ADD_PREFIX: False} if stated is not None and settings.family.space_prefix_key else {}
     return {KEYS.MERGES: vocabulary.merges, **spacing}
 
 
