@@ -1,4 +1,4 @@
-"""Times whole conversions beside llama.cpp's programs and a plain copy, in alternation."""
+"""Times whole conversions beside llama.cpp's programs, in alternation."""
 
 import argparse
 import os
@@ -37,14 +37,12 @@ def main() -> None:
 
     weights, outtypes = weight_files(args.model), args.outtypes.split(",")
     costs: dict[tuple[str, str], list[Cost]] = defaultdict(list)
-    sides = ("ggufsmith", "copy", *(["llama.cpp"] if args.llama_cpp else []))
+    sides = ("ggufsmith", *(["llama.cpp"] if args.llama_cpp else []))
     for side, outtype in [(side, outtype) for outtype in outtypes for side in sides] * args.rounds:
         warm(weights)
         with tempfile.TemporaryDirectory(dir=args.scratch) as name:
-            folder, output = Path(name), Path(name, "model.gguf")
-            if side == "copy":
-                cost = measure(("cp", *weights, folder), outputs=[folder / path.name for path in weights])
-            elif side == "llama.cpp":
+            output = Path(name, "model.gguf")
+            if side == "llama.cpp":
                 cost = measure(*peer_commands(args, outtype, output), outputs=[output])
             else:
                 cost = measure(
@@ -59,7 +57,6 @@ def main() -> None:
         peak = {side: max(cost.peak_bytes for cost in costs[side, outtype]) / 1e6 for side in sides}
         ours = seconds["ggufsmith"]
         line = f"{outtype}: {ours:.2f} s and {peak['ggufsmith']:.0f} MB"
-        line += f", {ours / seconds['copy']:.2f} x a copy's time"
         if args.llama_cpp:
             peer = seconds["llama.cpp"]
             line += f"; llama.cpp {peer:.1f} s and {peak['llama.cpp']:.0f} MB, so {peer / ours:.1f} x as fast"
