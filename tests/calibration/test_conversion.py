@@ -10,9 +10,10 @@ import torch
 
 import ggufsmith
 from ggufsmith.base import system
-from ggufsmith.calibration import solving
+from ggufsmith.calibration import rounding, solving
 from ggufsmith.calibration.coverage import ExpertCoverage
 from ggufsmith.calibration.store import Journal, Store, Survey, locked_store
+from ggufsmith.quant.feedback.factoring import factor
 from support import llama, tiny
 
 
@@ -49,15 +50,20 @@ def interrupted(source, text, tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", ["dbrx", "deepseek_v3", "gpt2"])
-def test_llama_cpp_is_closer_to_the_source_than_with_plain_rounding(family, text, tmp_path):
+def test_llama_cpp_is_closer_to_the_source_than_with_plain_rounding(family, text, tmp_path, monkeypatch):
     source = tiny.checkpoint(family)
     convert(source, tmp_path / "solved.gguf", text, calibration_tokens=1024, pure=True, verify=True)
     ggufsmith.convert(source, tmp_path / "plain.gguf", "q4_0", pure=True)
+    # A fault: the solver passes no error on, and is left with its search for scales.
+    for module in (solving, rounding):
+        monkeypatch.setattr(module, "factor", lambda each, *rest, **named: factor(0 * each, *rest, **named))
+    convert(source, tmp_path / "faulty.gguf", text, calibration_tokens=1024, pure=True)
     errors = {}
-    for name in ("solved", "plain"):
+    for name in ("solved", "plain", "faulty"):
         ids, logits = llama.logits(tmp_path / f"{name}.gguf")
         errors[name] = np.median(llama.logit_errors(logits, tiny.reference_logits(tiny.model(family), ids)))
-    assert errors["solved"] < 0.8 * errors["plain"]
+    # Here the search alone leaves 0.8 to 1 of the error, and feedback 0.45 to 0.6.
+    assert errors["solved"] < 0.7 * errors["plain"] < errors["faulty"]
 
 
 def test_the_file_records_its_method_and_nothing_is_left_beside_it(finished, source):

@@ -47,7 +47,11 @@ def test_the_routed_importance_matrix_is_llama_imatrixs(family, text, tmp_path):
             side[f"{name}.in_sum2"].reshape(-1) / max(1, side[f"{name}.counts"].max())
             for side in (ours, peer)
         ]
-        assert np.linalg.norm(means[0] - means[1]) < 1e-3 * np.linalg.norm(means[1]), name
+        # llama.cpp takes some activation functions from f16 tables, which are good to 2 ** -11.
+        bound = 1e-3 * np.linalg.norm(means[1])
+        assert np.linalg.norm(means[0] - means[1]) < bound, name
+        # A fault: one of the 128 tokens is not counted.
+        assert np.linalg.norm(means[0] * 128 / 127 - means[1]) > bound, name
 
 
 def test_the_command_reports_tokens_and_llama_quantize_takes_its_file(text, tmp_path, capsys):
@@ -151,7 +155,14 @@ def test_gradients_layer_by_layer_are_those_of_the_whole_model(family, tmp_path)
     drawn = torch.searchsorted(logits.detach().softmax(-1).cumsum(-1), draws)
     torch.nn.functional.cross_entropy(logits, drawn[:, 0], reduction="sum").backward()
     expected = embedding.weight.grad[np.unique(ids)]
-    assert (ours - expected).norm() < 1e-3 * expected.norm()
+    # Both sides are f32 and differ only in the order of their sums.
+    bound = 1e-4 * expected.norm()
+    assert (ours - expected).norm() < bound
+    # A fault: the last token's loss is left out.
+    embedding.weight.grad = None
+    logits = live(torch.from_numpy(ids), use_cache=False).logits[0]
+    torch.nn.functional.cross_entropy(logits[:-1], drawn[:-1, 0], reduction="sum").backward()
+    assert (ours - embedding.weight.grad[np.unique(ids)]).norm() > bound
 
 
 @pytest.mark.parametrize("tokens", [1, 64, 100])
@@ -160,4 +171,8 @@ def test_a_rough_product_is_within_bf16s_rounding(tokens):
     left, right = torch.randn(tokens, 256, generator=seeded), torch.randn(320, 256, generator=seeded).T
     rough, exact = multiply_roughly(left, right), left @ right
     assert (rough.shape, rough.dtype) == (exact.shape, exact.dtype)
-    assert (rough - exact).norm() < 2**-7 * exact.norm()
+    # Two factors and the result are each rounded by 2 ** -8 at most, and independently.
+    bound = 2**-7 * exact.norm()
+    assert (rough - exact).norm() < bound
+    # A fault: the last column is left out of the sums.
+    assert (multiply_roughly(left[:, :-1], right[:-1]) - exact).norm() > bound

@@ -116,16 +116,20 @@ def test_overflow_starts_exactly_where_the_format_ends(type, first_too_large, pa
 def test_growing_values_are_stored_well_until_they_are_refused(type):
     values = packing.lifelike(2, 256)
 
-    def relative_error(scaled):
-        error, energy, _ = codec.compare(codec.pack(scaled, type), type, scaled).sum(
-            axis=(1, 2), dtype=np.float64
-        )
+    def relative_error(scaled, shortfall=1):
+        blocks = codec.pack(scaled / np.float32(shortfall), type)
+        error, energy, _ = codec.compare(blocks, type, scaled).sum(axis=(1, 2), dtype=np.float64)
         return error / energy
 
+    # Scaling changes only how the f16 scales round, which moves the error of so few blocks by under a half.
+    # A ternary type's error is so large that half as much again would let blocks of zeros pass.
     usual = relative_error(values)
+    bound = min(1.5 * usual, (1 + usual) / 2)
     with pytest.raises(RangeError, match="overflows"):
         for power in np.arange(1, 50, 0.25):
-            assert relative_error(values * np.float32(2**power)) < 1.5 * usual
+            assert relative_error(values * np.float32(2**power)) < bound
+    # A fault: the scales stop growing, where the values should be refused.
+    assert relative_error(values, shortfall=16) > bound
     with pytest.raises(RangeError):
         codec.pack(values * np.float32(1e38), type)
 

@@ -41,7 +41,9 @@ def test_integers_survive_rounding_to_16_bits(dtype, path):
     stored, _ = packing.stored_as(values * np.float32(1.2345), dtype)
     kept = packing.on_path(path, stored, "q4_0", keep_grid=True)
     np.testing.assert_array_equal(integers_of(kept.blocks), integers)
+    # bf16 moves a weight by 2 ** -8 of itself at most, and the scale that is fitted to them as much.
     np.testing.assert_allclose(kept.decoded, values * 1.2345, rtol=2**-7)
+    assert not np.allclose(codec.unpack(codec.pack(stored, "q4_0"), "q4_0"), values * 1.2345, rtol=2**-7)
     assert codec.on_q4_0_grid(stored)
 
 
@@ -70,6 +72,7 @@ def test_keeping_the_grid_never_harms_awkward_blocks():
     kept, rounded = (
         codec.compare(codec.pack(values, "q4_0", None, keep), "q4_0", values) for keep in (True, False)
     )
+    # A block counts as on its grid within bf16's rounding, whose square this is, doubled.
     assert (kept[0] <= rounded[0] + rounded[1] * 2**-15).all()
 
 

@@ -49,7 +49,12 @@ def test_no_awkward_row_is_far_worse_than_ggmls(type):
     )
     # These rows sit on or near a grid, where an error below q8_0's usual one is a matter of luck.
     luck = np.square(values, dtype=np.float64).sum(axis=1) * 2.0**-15 + 1e-12
-    assert not (ours > 1.5 * theirs + luck).any()
+    # On a single row either search may find the better scale. One bit less would make the error fourfold.
+    bound = 1.5 * theirs + luck
+    assert not (ours > bound).any()
+    # A fault: scales that are one step short.
+    short = codec.unpack(codec.pack(values, type), type) * (1 - 1 / formats.FORMATS[type].levels.steps)
+    assert (np.square(short - values, dtype=np.float64).sum(axis=1) > bound).any()
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -80,15 +85,27 @@ def test_a_few_important_columns_do_not_wreck_the_others(type):
     importance[random.choice(4096, 40)] *= 1e9
     decoded = codec.unpack(codec.pack(values, type, importance), type)
     error, energy = (np.square(a).reshape(-1, 256).sum(axis=1) for a in (decoded - values, values))
+    # A super-block's most important column lies in one or two of its sub-blocks, and the rest must survive.
     assert (error < 0.5 * energy).all()
+    # A fault: each super-block's unit is fitted to its most important column alone.
+    blocks, wanted = decoded.reshape(128, -1, 256), values.reshape(128, -1, 256)
+    top = importance.reshape(1, -1, 256).argmax(axis=2, keepdims=True)
+    stored, exact = (np.take_along_axis(each, top, axis=2) for each in (blocks, wanted))
+    refitted = blocks * exact / np.where(stored == 0, np.inf, stored)
+    assert (np.square(refitted - wanted).sum(axis=2).ravel() > 0.5 * energy).any()
 
 
 @pytest.mark.parametrize("type", ["q2_k", "q3_k", "q4_k", "iq4_xs", "iq4_nl"])
 def test_weights_shrink_less_than_under_least_squares(type):
     values = packing.lifelike(64, 1024)
-    errors = codec.unpack(codec.pack(values, type), type) - values
-    # Under least squares the two sums are equal.
-    assert abs((errors * values).sum()) < 0.5 * (errors * errors).sum()
+    decoded = codec.unpack(codec.pack(values, type), type).astype(np.float64)
+
+    def shrinkage(stored):
+        return abs(((stored - values) * values).sum()) / np.square(stored - values).sum()
+
+    # It is 0 for weights that keep their size, and 1 under least squares, which is the fault.
+    assert shrinkage(decoded) < 0.5
+    assert shrinkage(decoded * (decoded * values).sum() / np.square(decoded).sum()) > 0.5
 
 
 @pytest.mark.kernels
@@ -105,7 +122,11 @@ def test_mxfp4_spans_all_of_f32(path):
         -1, 1.999, 32, dtype="f4"
     )
     decoded = packing.on_path(path, values, "mxfp4").decoded
-    assert (np.abs(decoded - values).max(axis=1) <= 0.26 * values.max(axis=1)).all()
+    # At worst, a magnitude just under 8 is clipped to 6.
+    bound = 0.25 * values.max(axis=1)
+    assert (np.abs(decoded - values).max(axis=1) <= bound).all()
+    # A fault: the exponent is one too low.
+    assert (np.abs(decoded / 2 - values).max(axis=1) > bound).all()
 
 
 @pytest.mark.kernels

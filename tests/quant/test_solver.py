@@ -1,14 +1,17 @@
 """The error-feedback solver. Its blocks are decoded by gguf, which we did not write."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
 
 from ggufsmith.quant import _feedback, codec
 from ggufsmith.quant.errors import NonFiniteError, RangeError
+from ggufsmith.quant.feedback import factoring
 from ggufsmith.quant.feedback.factoring import factor, typical
 from ggufsmith.quant.feedback.solver import solve
-from ggufsmith.quant.formats import GRIDS
+from ggufsmith.quant.formats import FORMATS, GRIDS
 from support import native
 
 pytestmark = pytest.mark.kernels
@@ -40,28 +43,89 @@ def row_losses(errors, hessian):
     return ((errors.astype(np.float64) @ hessian) * errors).sum(axis=1)
 
 
+def promised_gain(made, hessian):
+    """Equal, independent errors cost the Hessian's trace, and with feedback only the sum of its pivots."""
+    return made.pivots.sum() / hessian.trace()
+
+
+def weakened(made, strength):
+    """A fault: only this share of each error is passed on."""
+    identity = np.eye(len(made.shares), dtype=np.float32)
+    return replace(made, shares=identity + strength * (made.shares - identity))
+
+
+def lose_the_lowest_bit(monkeypatch):
+    real = codec.lay_out
+    monkeypatch.setattr(codec, "lay_out", lambda scales, codes, kind: real(scales, codes & 254, kind))
+
+
+def stretch_scales(monkeypatch, stretch):
+    real = codec.lay_out
+
+    def lay_out(scales, codes, kind):
+        scales["units"] *= stretch
+        return real(scales, codes, kind)
+
+    monkeypatch.setattr(codec, "lay_out", lay_out)
+
+
+def relative_errors(blocks, weights, kind):
+    return np.linalg.norm(decoded(blocks, kind) - weights, axis=1) / np.linalg.norm(weights, axis=1)
+
+
 @pytest.mark.parametrize("kind", GRIDS)
-def test_the_blocks_hold_what_the_solver_chose_and_beat_importance_weights(kind):
-    result = solved(WEIGHTS, kind)
-    errors = decoded(result.blocks, kind) - WEIGHTS
+def test_the_blocks_hold_what_the_solver_chose(kind, monkeypatch):
     damped = HESSIAN + DAMPING * typical(HESSIAN.diagonal()) * np.eye(COLUMNS)
-    np.testing.assert_allclose(result.loss, row_losses(errors, damped), rtol=2e-3)
 
-    weighted = decoded(codec.pack(WEIGHTS, kind, importance=HESSIAN.diagonal().copy()), kind) - WEIGHTS
-    assert row_losses(errors, HESSIAN).sum() < 0.4 * row_losses(weighted, HESSIAN).sum()
+    def disagreement():
+        result = solved(WEIGHTS, kind)
+        return np.abs(result.loss / row_losses(decoded(result.blocks, kind) - WEIGHTS, damped) - 1).max()
+
+    # The solver sums in f32, under a factor of a Hessian whose condition number is in the tens of thousands.
+    bound = 2e-3
+    assert disagreement() < bound
+    stretch_scales(monkeypatch, 1 + 2**-7)
+    assert disagreement() > bound
 
 
 @pytest.mark.parametrize("kind", GRIDS)
-def test_extreme_rows_stay_finite_and_close(kind):
-    weights = WEIGHTS[:6].copy()
-    weights[0], weights[1], weights[2], weights[3, 7] = 0, 1e-30, 0.5, 1e5 if "_1" not in kind else 1e4
-    weights[4] = np.abs(weights[4])
-    weights[5] *= 1e-3
+def test_feedback_gains_over_importance_weights_what_the_factor_promises(kind):
+    def loss(blocks):
+        return row_losses(decoded(blocks, kind) - WEIGHTS, HESSIAN).sum()
+
+    made = factor(HESSIAN, GRIDS[kind].group, DAMPING)
+    bound = promised_gain(made, HESSIAN) * loss(codec.pack(WEIGHTS, kind, HESSIAN.diagonal().copy()))
+    assert loss(solve(WEIGHTS, made, kind).blocks) < bound
+    assert loss(solve(WEIGHTS, weakened(made, 0.5), kind).blocks) > bound
+
+
+@pytest.mark.parametrize("kind", GRIDS)
+def test_rows_of_next_to_nothing_stay_so(kind):
+    weights = np.float32([[0], [1e-30]]).repeat(COLUMNS, axis=1)
     values = decoded(solved(weights, kind).blocks, kind)
-    assert not values[:1].any()
-    assert np.abs(values[1]).max() < 1e-6
-    errors = np.linalg.norm((values - weights)[2:], axis=1) / np.linalg.norm(weights[2:], axis=1)
-    assert errors.max() < 0.8
+    assert not values[0].any()
+    # A K-quant rounds its unit up to the least f16.
+    assert np.abs(values[1]).max() <= 2.0**-24
+
+
+@pytest.mark.parametrize("kind", GRIDS)
+def test_a_constant_or_an_outlier_lands_within_half_a_step(kind, monkeypatch):
+    weights = WEIGHTS[2:4].copy()
+    weights[0], weights[1, 7] = 0.5, 1e5 if "_1" not in kind else 1e4
+    step = 1 / FORMATS[kind].levels.steps
+    assert (relative_errors(solved(weights, kind).blocks, weights, kind) < step / 2).all()
+    stretch_scales(monkeypatch, 1 - step)
+    assert (relative_errors(solved(weights, kind).blocks, weights, kind) > step / 2).all()
+
+
+@pytest.mark.parametrize("kind", GRIDS)
+def test_lopsided_and_tiny_rows_stay_close(kind, monkeypatch):
+    weights = np.stack([np.abs(WEIGHTS[4]), WEIGHTS[5] * 1e-3])
+    # A weight bears its own rounding, and about as much again from the others: the root of 2 in all.
+    bound = 1.5 * relative_errors(codec.pack(weights, kind), weights, kind)
+    assert (relative_errors(solved(weights, kind).blocks, weights, kind) < bound).all()
+    lose_the_lowest_bit(monkeypatch)
+    assert (relative_errors(solved(weights, kind).blocks, weights, kind) > bound).any()
 
 
 @pytest.mark.parametrize("kind", ["q4_0", "q4_k"])
@@ -83,7 +147,11 @@ def test_rows_make_up_for_each_other():
         errors = decoded(solved(weights, "q4_k", rows=rows).blocks, "q4_k") - weights
         return ((outputs @ errors) * (errors @ HESSIAN)).sum()
 
-    assert loss(factor(outputs, 1, 0.04)) < 0.5 * loss(None)
+    made = factor(outputs, 1, 0.04)
+    bound = promised_gain(made, outputs) * loss(None)
+    # Rows of one band pass nothing among themselves, which may cost as much as the promise leaves.
+    assert loss(made) < 2 * bound
+    assert loss(weakened(made, 0.1)) > 2 * bound
 
 
 def test_a_hessian_that_cannot_be_factored_gets_more_damping_and_then_importance_weights():
@@ -95,17 +163,23 @@ def test_a_hessian_that_cannot_be_factored_gets_more_damping_and_then_importance
         assert made.fallback == "importance-weighted rounding"
         weights = WEIGHTS[:, :64]
         errors = decoded(solve(weights, made, "q4_0").blocks, "q4_0") - weights
-        assert np.linalg.norm(errors) < 0.1 * np.linalg.norm(weights)
+        # With nothing passed on, a search for the scale must beat the reference rounding.
+        plain = gguf.quantize(weights, gguf.GGMLQuantizationType.Q4_0)
+        assert np.linalg.norm(errors) < np.linalg.norm(decoded(plain, "q4_0") - weights)
 
 
-def test_a_massive_activation_does_not_drown_the_feedback():
+def test_a_massive_activation_does_not_drown_the_feedback(monkeypatch):
     massive = HESSIAN.copy()
     massive[9, 9] *= 1e7
-    losses = [
-        row_losses(decoded(solved(WEIGHTS, "q4_0", hessian).blocks, "q4_0") - WEIGHTS, HESSIAN).sum()
-        for hessian in (massive, HESSIAN)
-    ]
-    assert losses[0] < 1.5 * losses[1]
+
+    def loss(hessian):
+        return row_losses(decoded(solved(WEIGHTS, "q4_0", hessian).blocks, "q4_0") - WEIGHTS, HESSIAN).sum()
+
+    # The column counts for 30 of the 512 in the damping, and sets the scale of one group in 16.
+    bound = 1.1 * loss(HESSIAN)
+    assert loss(massive) < bound
+    monkeypatch.setattr(factoring, "_OUTLIER", np.inf)
+    assert loss(massive) > bound
 
 
 @pytest.mark.parametrize("kind", GRIDS)
