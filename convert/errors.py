@@ -32,7 +32,7 @@ class SourceError(GgufsmithError):
 
 
 class UnsupportedError(GgufsmithError):
-    """An input is valid, but we cannot convert it or the engine would run it wrongly."""
+    """An input is valid, but we cannot convert it or llama.cpp would run it wrongly."""
 
 
 class WeightError(SourceError):

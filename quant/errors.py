@@ -1,6 +1,6 @@
 """The kinds of ggufsmith's errors that callers tell apart. They know the tensor's name, and add it."""
 
-from ggufsmith.errors import UnsupportedError, UsageError, WeightError
+from ggufsmith.errors import UnsupportedError, WeightError
 
 
 class NonFiniteError(WeightError):
@@ -13,6 +13,3 @@ class RangeError(WeightError):
 
 class ShapeError(UnsupportedError, ValueError):
     """Matrices have a shape or a type that a layout, or the engine, cannot take."""
-
-
-QuantError = UsageError

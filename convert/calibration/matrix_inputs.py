@@ -39,7 +39,7 @@ class Wiring:
         ]
 
     def is_per_head(self, tensor: str) -> bool:
-        """The engine applies such a tensor inside the attention, where transformers does before it."""
+        """llama.cpp applies such a tensor inside the attention, where transformers does before it."""
         return len(self.shape(tensor)) == 3 and not is_routed(tensor)
 
     def shape(self, tensor: str) -> tuple[int, ...]:
@@ -108,7 +108,7 @@ class Recorder(Listener):
         return inputs
 
     def attention(self, queries: Any, attend: Callable[[Any], Any]) -> None:
-        """Latent attention: the engine takes a key matrix to the queries, a value matrix to mixed latents."""
+        """Latent attention: llama.cpp takes a key matrix to the queries, a value matrix to mixed latents."""
         batch, heads, tokens, _ = queries.shape
         for tensor, latents, along_rows in self._per_head:
             if self._wiring.columns(tensor, along_rows) is None:

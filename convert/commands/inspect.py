@@ -10,6 +10,7 @@ from typing import Any
 
 from ggufsmith.gguf_io.header import type_name
 from ggufsmith.gguf_io.header.values import plain
+from ggufsmith.quant.tensor_names import HEAD
 from ggufsmith.source.gguf_file import open_gguf
 
 # The first group with a matching part of the name takes a tensor.
@@ -95,7 +96,7 @@ def inspect(file: str | os.PathLike[str]) -> Inspection:
 
 
 def group_of(name: str) -> str:
-    if name == "output.weight":
+    if name == HEAD:
         return "output head"
     return next((group for group, marks in _GROUP_MARKS.items() if any(map(name.count, marks))), "other")
 

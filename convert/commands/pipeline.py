@@ -12,7 +12,7 @@ from ggufsmith.base import atomic, extras
 from ggufsmith.base.context import Context, RunOptions
 from ggufsmith.base.options import PathLike
 from ggufsmith.calibration.settings import CalibrationOptions
-from ggufsmith.errors import OutputError, UsageError, reported_as
+from ggufsmith.errors import OutputError, UsageError
 from ggufsmith.model.importance import Importance
 from ggufsmith.model.loading import Model
 from ggufsmith.planning.options import LayoutOptions, SplitOptions, TargetOptions, TypeOptions
@@ -22,7 +22,6 @@ from ggufsmith.planning.plans import Plan, Result
 from ggufsmith.planning.size_target import fit_to_target
 from ggufsmith.planning.tensor_types import choose_types, recipe_text
 from ggufsmith.quant import codec
-from ggufsmith.quant.errors import QuantError
 from ggufsmith.writing import executor, writer
 from ggufsmith.writing.work_units import limits_for
 
@@ -47,8 +46,7 @@ class Options(FileOptions, LayoutOptions, TargetOptions, CalibrationOptions):
 
     def check_settings(self) -> None:
         """Raises what is wrong whatever the model, so that it need not wait for a download."""
-        with reported_as(UsageError, QuantError):
-            codec.simd_path()
+        codec.simd_path()
         limits_for(self.threads, self.size_of("max_memory"), 0)
         if self.ray is not None:
             extras.require_installed("ray", "--ray")

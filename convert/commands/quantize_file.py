@@ -18,10 +18,10 @@ from ggufsmith.model.loading import Model
 from ggufsmith.planning.outputs import Output
 from ggufsmith.planning.plans import Plan, Result
 from ggufsmith.quant import formats, q8align
+from ggufsmith.quant.tensor_names import HEAD
 from ggufsmith.source.gguf_file import GgufFile, open_gguf
 
 _OUTPUT_KEYS = frozenset({"general.file_type", "general.quantization_version", *q8align.METADATA})
-_HEAD = "output.weight"
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ def _load_and_choose(
         dest = file.paths[0].with_name(f"ggml-model-{'COPY' if request.is_copy else '{FTYPE}'}.gguf")
     if request.is_copy:
         outtype, options = "f32", replace(options, recipe=request.source)
-    if request.leave_output_tensor and _HEAD in file.tensors:
-        options = replace(options, output_tensor_type=file.tensors[_HEAD].type)
+    if request.leave_output_tensor and HEAD in file.tensors:
+        options = replace(options, output_tensor_type=file.tensors[HEAD].type)
     if request.keep_split:
         model, options = _split_like(file, model, options)
     if request.override_kv:

@@ -16,7 +16,7 @@ from ggufsmith.planning.options import LayoutOptions
 from ggufsmith.planning.plans import PlannedFile, PlannedTensor
 from ggufsmith.planning.tensor_types import Choice
 from ggufsmith.planning.work import Target
-from ggufsmith.quant import q8align
+from ggufsmith.quant.formats import FORMATS
 
 _ALIGNMENT_KEY = "general.alignment"
 _QUANTIZATION_VERSION = 2
@@ -45,8 +45,8 @@ def lay_out_files(model: Model, choice: Choice, path: Path, options: LayoutOptio
     # The model has these only if the user has overridden them.
     metadata.setdefault("general.file_type", choice.file_type)
     metadata.setdefault("general.quantization_version", _QUANTIZATION_VERSION)
-    if q8align.NAME in choice.types.values():
-        metadata |= q8align.METADATA
+    for kind in sorted(set(choice.types.values())):
+        metadata |= FORMATS[kind].metadata
     splits = list(_splits(tensors, model.split_starts, options)) if tensors else [[]]
     if len(splits) == 1:
         return [_file(path, path, choice, metadata, tensors, options)]

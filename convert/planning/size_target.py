@@ -17,22 +17,17 @@ from ggufsmith.planning.options import TypeOptions
 from ggufsmith.planning.outputs import Output
 from ggufsmith.planning.tensor_types import Choice, pinned_tensors
 from ggufsmith.quant import formats
+from ggufsmith.quant.formats import FORMATS
 from ggufsmith.quant.recipes import files
+from ggufsmith.quant.tensor_names import EMBEDDING, HEAD
 
 # Room in the header for what calibration records there.
 _METADATA_ALLOWANCE = 1024
-_NARROW = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0")
-_K_QUANTS = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_0")
-# Mean squared error on Gaussian weights, relative to q4_0's.
-_ERRORS = {
-    "q2_k": 10.7, "q3_k": 3.2, "q4_0": 1.0, "iq4_xs": 0.85, "iq4_nl": 0.82, "q4_k": 0.75, "q4_1": 0.74,
-    "q5_0": 0.25, "q5_k": 0.18, "q5_1": 0.17, "q6_k": 0.043, "q8_0": 0.0038,
-}  # fmt: skip
 # The fixed rule: a tensor's effect follows from its role, whatever its size. So a stack of experts, which
 # is large and of which a token uses little, gets fewer bits than attention or a shared expert.
 _EFFECTS = {"attn_v": 2.5, "attn_qkv": 5.0, "attn_k": 1.3, "ffn_gate_up": 4.0, "ffn_down": 2.5, "ffn_": 2.0}
 # For each layer of the model.
-_END_EFFECTS = {"output.weight": 1.5, "token_embd.weight": 0.2}
+_END_EFFECTS = {HEAD: 1.5, EMBEDDING: 0.2}
 
 Costs = Mapping[str, Mapping[str, float]]
 
@@ -61,7 +56,8 @@ def fit_to_target(
         )
 
     costs = {
-        name: {kind: _effect(model, name) * _ERRORS[kind] for kind in candidates[name]} for name in candidates
+        name: {kind: _effect(model, name) * FORMATS[kind].gaussian_error for kind in candidates[name]}
+        for name in candidates
     }
     if measured is None:
         ctx.note("types were fitted to the target by a fixed rule; with --calibration they are measured")
@@ -83,11 +79,9 @@ def fit_to_target(
 
 def _family(choice: Choice) -> tuple[str, ...]:
     label = choice.label.lower()
-    if label in ("q8align", "tq1_0", "tq2_0"):
+    if (family := formats.family_of(label)) is None:
         raise UsageError(f"{label} has no family of types to fit a target with; use q4_k_m, iq4_xs or q4_0")
-    if label.startswith("iq4"):
-        return (*_K_QUANTS, "iq4_xs", "iq4_nl")
-    return _NARROW if label in _NARROW else _K_QUANTS
+    return formats.members(family)
 
 
 def candidate_types(output: Output, options: TypeOptions) -> dict[str, list[str]]:
@@ -97,10 +91,13 @@ def candidate_types(output: Output, options: TypeOptions) -> dict[str, list[str]
     family, protected = _family(choice), model.protected_types()
     candidates = {}
     for name, view in model.tensors.items():
-        if name in fixed or name in protected or choice.types[name] in ("mxfp4", "q8align"):
+        held = FORMATS[choice.types[name]]
+        if name in fixed or name in protected or held.name == "mxfp4" or held.planes:
             continue
-        offered = family if view.shape[-1] % 256 == 0 else dict.fromkeys(family + _NARROW)
-        if kinds := [kind for kind in offered if view.shape[-1] % formats.FORMATS[kind].block == 0]:
+        offered = (
+            family if view.shape[-1] % 256 == 0 else dict.fromkeys(family + formats.members(formats.NARROW))
+        )
+        if kinds := [kind for kind in offered if view.shape[-1] % FORMATS[kind].block == 0]:
             candidates[name] = kinds
     return candidates
 
@@ -111,7 +108,7 @@ def _size(model: Model, name: str, kind: str) -> int:
 
 def _effect(model: Model, name: str) -> float:
     if name in _END_EFFECTS:
-        tied = "output.weight" not in model.tensors
+        tied = HEAD not in model.tensors
         return model.count("block_count", 1) * (sum(_END_EFFECTS.values()) if tied else _END_EFFECTS[name])
     return next((effect for role, effect in _EFFECTS.items() if f".{role}" in name), 1.0)
 

@@ -12,13 +12,13 @@ from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.model.loading import Model
 from ggufsmith.planning.options import TypeOptions
 from ggufsmith.planning.user_recipe import read_recipe, unmatched
-from ggufsmith.quant.formats import ENCODABLE
+from ggufsmith.quant.formats import FORMATS, fitting_type
 from ggufsmith.quant.recipes import files
-from ggufsmith.quant.recipes.applying import apply_rules, fitting_type
-from ggufsmith.quant.recipes.rules import ModelFacts, Recipe, is_routed, role_of
+from ggufsmith.quant.recipes.applying import apply_rules
+from ggufsmith.quant.recipes.rules import ModelFacts, Recipe
+from ggufsmith.quant.tensor_names import EMBEDDING, HEAD, is_routed, role_of
 
 OUTTYPES = files.BUILTIN
-_WRITABLE = frozenset({*ENCODABLE, "q8align"})
 _LACKING_OUTTYPE = re.compile(r"iq[123]_(xxs|xs|s|m)|q[12]_0|nvfp4")
 
 
@@ -67,7 +67,7 @@ def choose_types(
     kept = [
         name
         for name, kind in ruled.items()
-        if recipe.default != "f32" and kind != "q8align" and _is_stored_as(model, name, "mxfp4")
+        if recipe.default != "f32" and not FORMATS[kind].planes and _is_stored_as(model, name, "mxfp4")
     ]
     wanted |= ruled | dict.fromkeys(kept, "mxfp4")
     if kept and recipe.name in ("F16", "BF16"):
@@ -77,7 +77,8 @@ def choose_types(
 
     _check_writable(model, wanted, expects_q8align=recipe.name == "Q8ALIGN")
     types = {
-        name: protected.get(name) or _fitted(wanted[name], view.shape) for name, view in model.tensors.items()
+        name: protected.get(name) or fitting_type(wanted[name], view.shape[-1])
+        for name, view in model.tensors.items()
     }
     fallbacks = {name: wanted[name] for name in free if types[name] != wanted[name]}
     if fallbacks:
@@ -120,15 +121,11 @@ def _facts(model: Model, has_importance: bool) -> ModelFacts:
     )
 
 
-def _fitted(kind: str, shape: Sequence[int]) -> str:
-    return kind if kind == "q8align" else fitting_type(kind, shape[-1])
-
-
 def _check_writable(model: Model, wanted: Mapping[str, str], *, expects_q8align: bool) -> None:
     lacking = {
         kind: name
         for name, kind in wanted.items()
-        if kind not in _WRITABLE and not _is_stored_as(model, name, kind)
+        if not FORMATS[kind].encoder and not _is_stored_as(model, name, kind)
     }
     problems = [
         f"{name}: ggufsmith has no encoder for {kind}; choose another type with --tensor-type"
@@ -161,8 +158,8 @@ def _overrides(options: TypeOptions, free: Sequence[str], protected: Mapping[str
     embeddings = [name for name in free if role_of(name) == "embedding"]
     if options.output_tensor_type is not None:
         kind = _tensor_type(options.output_tensor_type, "--output-tensor-type")
-        if "output.weight" in free:
-            by_pattern["output.weight"] = kind
+        if HEAD in free:
+            by_pattern[HEAD] = kind
         elif embeddings:
             by_pattern = dict.fromkeys(embeddings, kind) | by_pattern
         else:
@@ -170,9 +167,7 @@ def _overrides(options: TypeOptions, free: Sequence[str], protected: Mapping[str
     if options.token_embedding_type is not None:
         kind = _tensor_type(options.token_embedding_type, "--token-embedding-type")
         # A pattern may still name the per-layer table, which is much larger than the embedding.
-        by_pattern |= {
-            name: kind for name in embeddings if name == "token_embd.weight" or name not in by_pattern
-        }
+        by_pattern |= {name: kind for name in embeddings if name == EMBEDDING or name not in by_pattern}
         if not embeddings:
             problems.append("--token-embedding-type: this model has no token embedding")
     if problems:
@@ -196,10 +191,9 @@ def _patterns(options: TypeOptions) -> Iterator[tuple[re.Pattern[str], str]]:
 
 
 def _tensor_type(name: str, option: str) -> str:
-    if name.lower() not in files.TENSOR_TYPES:
-        raise UsageError(
-            f"{option}: {name!r} is not a tensor type; use one of {', '.join(sorted(_WRITABLE))}"
-        )
+    if name.lower() not in FORMATS:
+        writable = sorted(entry.name for entry in FORMATS.values() if entry.encoder)
+        raise UsageError(f"{option}: {name!r} is not a tensor type; use one of {', '.join(writable)}")
     return name.lower()
 
 

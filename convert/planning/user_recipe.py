@@ -8,10 +8,11 @@ import numpy as np
 
 from ggufsmith.base.context import Context
 from ggufsmith.base.text import decode_text
-from ggufsmith.errors import SourceError, UsageError, reported_as
+from ggufsmith.errors import SourceError, UsageError, naming, reported_as
 from ggufsmith.model.loading import Model
 from ggufsmith.quant.recipes import files
-from ggufsmith.quant.recipes.rules import Recipe, RecipeError
+from ggufsmith.quant.recipes.rules import Recipe
+from ggufsmith.quant.tensor_names import EMBEDDING, HEAD
 
 _MAX_RECIPE_BYTES = 16 << 20
 
@@ -22,12 +23,11 @@ def read_recipe(path: Path, model: Model, protected: Mapping[str, str], ctx: Con
         if content == b"GGUF":
             return _recipe_of_gguf(path, model, protected, ctx)
         content += file.read(_MAX_RECIPE_BYTES)
-    try:
-        if len(content) > _MAX_RECIPE_BYTES:
-            raise RecipeError(f"it is no GGUF, and a recipe is at most {_MAX_RECIPE_BYTES >> 20} MiB")
-        recipe = files.parse_recipe(decode_text(content, f"recipe {path} is no GGUF, and"))
-    except RecipeError as error:
-        raise SourceError(*(f"recipe {path}: {problem}" for problem in error.args)) from error
+    if len(content) > _MAX_RECIPE_BYTES:
+        raise SourceError(f"recipe {path} is no GGUF, and a recipe is at most {_MAX_RECIPE_BYTES >> 20} MiB")
+    text = decode_text(content, f"recipe {path} is no GGUF, and")
+    with naming(f"recipe {path}"):
+        recipe = files.parse_recipe(text)
 
     problems = []
     for name, kind in recipe.tensors.items():
@@ -51,8 +51,8 @@ def _recipe_of_gguf(path: Path, model: Model, protected: Mapping[str, str], ctx:
     theirs = {name: tensor.type for name, tensor in other.tensors.items()}
     if extra := [name for name in theirs if name not in model.tensors]:
         ctx.note(f"{path.name} has {len(extra)} tensors that this model lacks, such as {extra[0]}")
-    if "token_embd.weight" in theirs:
-        theirs.setdefault("output.weight", theirs["token_embd.weight"])
+    if EMBEDDING in theirs:
+        theirs.setdefault(HEAD, theirs[EMBEDDING])
     free = [name for name in model.tensors if name not in protected]
     if missing := [name for name in free if name not in theirs]:
         raise UsageError(

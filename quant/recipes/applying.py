@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ggufsmith.quant.formats import FORMATS, fitting_type  # noqa: F401
+from ggufsmith.quant.formats import FORMATS
 from ggufsmith.quant.recipes.rules import ModelFacts, Place, Rule
 from ggufsmith.quant.tensor_names import layer_of, role_of
 

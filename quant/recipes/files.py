@@ -15,7 +15,6 @@ from ggufsmith.quant.recipes.rules import DEPTH, Recipe, Rule
 from ggufsmith.quant.tensor_names import ROLES
 
 VERSION = 1
-TENSOR_TYPES = frozenset(FORMATS)
 _FOLDER = Path(__file__).with_name("builtin")
 BUILTIN = tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
 ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "mxfp4": "mxfp4_moe"}

@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ggufsmith.errors import SourceError as RecipeError  # noqa: F401
-from ggufsmith.quant.tensor_names import is_routed, layer_of, role_of  # noqa: F401
+from ggufsmith.quant.tensor_names import is_routed
 
 DEPTH = re.compile(r"spread|(first|last) (1/)?([1-9]\d{0,5})")
 

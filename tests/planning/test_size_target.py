@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import ggufsmith
+from ggufsmith.planning import size_target
 from support import llama, tiny
 
 NARROW = {"q4_0", "q4_1", "q5_0", "q5_1", "q8_0"}
@@ -29,11 +30,20 @@ def bits(kind):
     ("outtype", "family", "least"),
     [("q4_0", NARROW, 4.8), ("q4_k_m", K_QUANTS, 3), ("iq4_xs", K_QUANTS | {"iq4_xs", "iq4_nl"}, 3)],
 )
-def test_any_target_is_met_closely_from_below_within_the_family(source, outtype, family, least):
+def test_any_target_is_met_closely_from_below_within_the_family(source, outtype, family, least, monkeypatch):
     for target in np.random.default_rng(0).uniform(least, 7, 5).tolist():
         plan = ggufsmith.plan(source, outtype=outtype, target_bpw=target)
+        # What is left over is less than one more step up, which in so small a model is a large share.
         assert target - 0.45 < 8 * plan.size / plan.parameters <= target
         assert set(types_of(plan).values()) <= family
+    # A fault: every tensor stays at its smallest type.
+    monkeypatch.setattr(
+        size_target,
+        "_cheapest_within",
+        lambda offers, _: {name: min(each).type for name, each in offers.items()},
+    )
+    plan = ggufsmith.plan(source, outtype=outtype, target_bpw=7)
+    assert 8 * plan.size / plan.parameters < 7 - 0.45
 
 
 def test_the_fixed_rule_says_so_and_favours_attention_over_experts(source, tmp_path):

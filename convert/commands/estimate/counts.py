@@ -1,7 +1,7 @@
 """Parameters and the KV cache, counted from a model's tensors and keys."""
 
 from ggufsmith.model.loading import Model
-from ggufsmith.quant.tensor_names import is_routed, layer_of
+from ggufsmith.quant.tensor_names import EMBEDDING, HEAD, is_routed, layer_of
 
 _F16, _F32 = 2, 4
 
@@ -16,12 +16,12 @@ def parameter_counts(model: Model) -> tuple[int, int, int]:
     layers, used = own_layers(model), model.count("expert_used_count")
     total = active = predicting = 0
     # Where llama.cpp cannot tie the head, the file holds the embedding twice.
-    copied = model.tensors.get("output.weight") is model.tensors["token_embd.weight"]
+    copied = model.tensors.get(HEAD) is model.tensors[EMBEDDING]
     for name, view in model.tensors.items():
         if layer_of(name) >= layers:
             predicting += view.size
         # Tables of rope factors are computed from the config, not trained.
-        elif not name.startswith("rope_") and not (copied and name == "output.weight"):
+        elif not name.startswith("rope_") and not (copied and name == HEAD):
             total += view.size
             active += view.size // view.shape[0] * used if is_routed(name) else view.size
     return total, active, predicting

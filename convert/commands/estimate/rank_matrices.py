@@ -13,7 +13,7 @@ from ggufsmith.commands.estimate.estimates import RankMatrix, Sharding
 from ggufsmith.gguf_io.planes import planes
 from ggufsmith.model import sharding
 from ggufsmith.model.loading import Model
-from ggufsmith.quant.tensor_names import is_routed, layer_of
+from ggufsmith.quant.tensor_names import HEAD, is_routed, layer_of
 
 # Each output type's tensor types.
 Types = Mapping[str, Mapping[str, str]]
@@ -49,7 +49,7 @@ def shardings(model: Model, types: Types, tps: Sequence[int], eps: Sequence[int]
         for (_, shape, cut), names in groups.items()
     ]
     # A tied embedding is multiplied too, as the head.
-    renamed = {} if "output.weight" in model.tensors else {"token_embd": "output"}
+    renamed = {} if HEAD in model.tensors else {"token_embd": "output"}
     return tuple(_sharding(kinds, sharding.Rank(tp, ep), renamed) for tp in tps for ep in eps)
 
 

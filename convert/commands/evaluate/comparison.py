@@ -30,7 +30,7 @@ _TOKENS_A_GROUP = 512
 Outcome = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
 
 
-def rounded_like_engine(inputs: Any, weight_type: str) -> Any:
+def rounded_activations(inputs: Any, weight_type: str) -> Any:
     """Activations as llama.cpp's CPU kernels, or for q8align ours, take them for such a matrix."""
     if weight_type == "bf16":
         return inputs.bfloat16().float()
@@ -54,7 +54,7 @@ class _Rounding(Listener):
 
     def inputs(self, parameter: str, inputs: Any, along_rows: bool) -> Any:
         tensor = self._skeleton.model.stored[self._skeleton.targets[parameter][0]]
-        return rounded_like_engine(inputs, getattr(tensor, "type", "f32"))
+        return rounded_activations(inputs, getattr(tensor, "type", "f32"))
 
 
 class _Applying(Observer):
