@@ -4,3 +4,5 @@ ROUNDING = "ggufsmith.rounding"
 ERROR_FEEDBACK = "error-feedback"
 CALIBRATION_TOKENS = "ggufsmith.calibration.tokens"
 EXPERT_COVERAGE = "ggufsmith.calibration.expert_coverage"
+# Which rank's share a file holds. The keys of q8align are with its layout, in quant/.
+SHARD_PREFIX = "ggufsmith.shard."

@@ -12,6 +12,7 @@ import numpy as np
 from ggufsmith.archs.cuts import Cut, Segment
 from ggufsmith.archs.view import Shape, View, concat
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError
+from ggufsmith.gguf_io.keys import SHARD_PREFIX
 from ggufsmith.quant import formats
 from ggufsmith.quant.tensor_names import is_routed
 
@@ -19,9 +20,8 @@ if TYPE_CHECKING:
     from ggufsmith.model.loading import Model
 
 VERSION = 1
-KEY_PREFIX = "ggufsmith.shard."
-_VERSION_KEY = KEY_PREFIX + "version"
-_FIELD_KEYS = tuple(KEY_PREFIX + name for name in ("tp_size", "ep_size", "tp_rank", "ep_rank"))
+_VERSION_KEY = SHARD_PREFIX + "version"
+_FIELD_KEYS = tuple(SHARD_PREFIX + name for name in ("tp_size", "ep_size", "tp_rank", "ep_rank"))
 # Sizes are suggested up to this.
 _LARGEST_SUGGESTION = 256
 
@@ -59,7 +59,7 @@ def read_rank(metadata: Mapping[str, object], about: object = "the file") -> Ran
             "Upgrade ggufsmith."
         )
     if version < 1 or not (0 <= tp_rank < tp and 0 <= ep_rank < ep):
-        raise SourceError(f"{about} is damaged: its {KEY_PREFIX}* keys name no rank. Convert it again.")
+        raise SourceError(f"{about} is damaged: its {SHARD_PREFIX}* keys name no rank. Convert it again.")
     return Rank(tp, ep, tp_rank, ep_rank)
 
 

@@ -79,6 +79,25 @@ def test_a_cached_model_costs_one_request_and_works_without_the_hub(hub, folder,
     assert len(hub.requests) == 1
 
 
+@pytest.mark.parametrize("lost", ["chat_template.jinja", "model-00002-of-00003.safetensors"])
+def test_an_incomplete_cache_is_not_taken_for_the_repository(lost, hub, folder, tmp_path, monkeypatch):
+    gguf_bytes(MODEL)
+    next((tmp_path / "cache").rglob(lost)).unlink()
+    hub.down = True
+    assert_refused(MODEL, tmp_path, NetworkError, f"the cache lacks {MODEL}/{lost}", "502")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(NetworkError, match=f"lacks {MODEL}/{lost}, and HF_HUB_OFFLINE"):
+        gguf_bytes(MODEL)
+
+
+def test_a_cache_without_a_listing_works_offline(hub, folder, tmp_path, monkeypatch):
+    first = gguf_bytes(MODEL)
+    shutil.copytree(tmp_path / "cache", tmp_path / "older", ignore=shutil.ignore_patterns("trees"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "older"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert gguf_bytes(MODEL) == first
+
+
 @EITHER_WAY
 def test_follows_the_branch_unless_a_revision_is_given(streamed, hub, folder, tmp_path):
     old_commit, old = hub.main[MODEL], tensors(MODEL, remote=streamed)
@@ -97,7 +116,7 @@ def test_the_token_goes_to_the_hub_and_not_to_the_storage(streamed, hub, folder)
     hub.gated.add(MODEL)
     assert tensors(MODEL, remote=streamed) == tensors(folder)
     sent = {(request.kind, request.authorization) for request in hub.requests}
-    assert sent == {("revision", f"Bearer {TOKEN}"), ("resolve", f"Bearer {TOKEN}"), ("blob", None)}
+    assert sent == {("blob", None), *((kind, f"Bearer {TOKEN}") for kind in ("revision", "tree", "resolve"))}
 
 
 @EITHER_WAY

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 TOKEN = "hf_made_up_for_the_tests"
-_ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)/(revision|resolve|blob)/([^/]+)/?(.*)")
+_ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve|blob)/([^/]+)/?(.*)")
 
 
 class Request(NamedTuple):
@@ -100,8 +100,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         files = hub.commits[commit]
         if kind == "revision":
-            info = {"sha": commit, "siblings": [{"rfilename": name} for name in files]}
-            return self.answer(200, body=json.dumps(info).encode())
+            siblings = [{"rfilename": name, "size": len(content)} for name, content in files.items()]
+            return self.answer(
+                200, body=json.dumps({"id": hub_id, "sha": commit, "siblings": siblings}).encode()
+            )
+        if kind == "tree":
+            tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": commit} for name in files]
+            return self.answer(200, body=json.dumps(tree).encode())
         if hub_id in hub.gated and authorization != f"Bearer {TOKEN}":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
         if name not in files:

@@ -1,15 +1,13 @@
-"""Requests through huggingface_hub's HTTP client, with our retries and our errors."""
+"""huggingface_hub's errors as ours, and patience for the requests that it does not repeat."""
 
 import random
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from huggingface_hub import constants
-from huggingface_hub.errors import OfflineModeIsEnabled
-from huggingface_hub.utils import build_hf_headers, get_session  # type: ignore[attr-defined]
+from huggingface_hub import errors
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from ggufsmith.errors import GgufsmithError, NetworkError, SourceError
 
@@ -29,65 +27,55 @@ class Interrupted(NetworkError):
         self.wait = wait
 
 
-class Denied(NetworkError):
-    """The server answered, and said no."""
-
-
 class NoSuchRepository(SourceError):
     pass
 
 
-def is_offline() -> bool:
-    return bool(constants.HF_HUB_OFFLINE)
-
-
-def hub_headers() -> dict[str, str]:
-    """The user's token among them."""
-    return build_hf_headers(library_name="ggufsmith")
-
-
 @contextmanager
-def streamed(url: str, headers: Mapping[str, str], timeout: float | None = None) -> Iterator[Any]:
-    """The response to a GET, after redirects. The client sends no token on to another host."""
-    seconds = timeout or max(constants.HF_HUB_DOWNLOAD_TIMEOUT, 30)
+def translated(hub_id: str, revision: str) -> Iterator[None]:
     try:
-        with get_session().stream("GET", url, headers=dict(headers), timeout=seconds) as response:
-            yield response
-    except OfflineModeIsEnabled as error:
+        try:
+            yield
+        except errors.LocalEntryNotFoundError as error:
+            raise error.__cause__ or error from None
+    except errors.OfflineModeIsEnabled as error:
         raise NetworkError("the hub is needed, but HF_HUB_OFFLINE is set") from error
+    except errors.HFValidationError as error:
+        raise NoSuchRepository(f"no repository on the hub can be called {hub_id}") from error
+    except errors.HfHubHTTPError as error:
+        raise _refusal(error, hub_id, revision) from error
     except Exception as error:
-        # By module, because huggingface_hub 1 is built on httpx and 2 on httpx2.
-        if isinstance(error, GgufsmithError) or not type(error).__module__.startswith("httpx"):
+        # The HTTP library beneath is huggingface_hub's choice, so it is known only by name.
+        if not type(error).__module__.startswith(("httpx", "huggingface_hub")):
             raise
         raise Interrupted(f"{type(error).__name__}: {error}") from error
 
 
-def check_response(response: Any, hub_id: str, revision: str) -> None:
-    status, code = response.status_code, response.headers.get("X-Error-Code")
-    if status < 300:
-        return
-    if code == "GatedRepo":
-        raise Denied(f"{hub_id} is gated: accept its terms on its page on the hub, then {_LOG_IN}")
-    if code == "RevisionNotFound":
-        raise SourceError(f"{hub_id} has no revision {revision}; give a branch, a tag or a commit of it")
-    if code == "EntryNotFound":
-        raise SourceError(f"{hub_id} has no file {response.url.path.rpartition('/')[2]} at {revision}")
-    message = response.headers.get("X-Error-Message", "")[:200]
+def _refusal(error: errors.HfHubHTTPError, hub_id: str, revision: str) -> GgufsmithError:
+    response = error.response
+    status, message = response.status_code, response.headers.get("X-Error-Message", "")[:200]
+    match error:
+        case errors.GatedRepoError():
+            return NetworkError(f"{hub_id} is gated: accept its terms on its page on the hub, then {_LOG_IN}")
+        case errors.RevisionNotFoundError():
+            return SourceError(f"{hub_id} has no revision {revision}; give a branch, a tag or a commit of it")
+        case errors.RemoteEntryNotFoundError():
+            return SourceError(f"{hub_id} has no file {response.url.path.rpartition('/')[2]} at {revision}")
     if message.startswith("Invalid credentials"):
-        raise Denied(f"the hub does not accept your token; {_LOG_IN}")
-    if code == "RepoNotFound" or status in (401, 404):
-        raise NoSuchRepository(f"the hub has no repository {hub_id} (if it is private, {_LOG_IN})")
+        return NetworkError(f"the hub does not accept your token; {_LOG_IN}")
+    if status in (401, 404):
+        return NoSuchRepository(f"the hub has no repository {hub_id} (if it is private, {_LOG_IN})")
     answer = f"the server answered {status} {message or response.reason_phrase}"
     if status in (408, 429) or status >= 500:
-        raise Interrupted(answer, _requested_wait(response.headers) if status in (429, 503) else 0.0)
-    raise Denied(f"cannot read {hub_id}: {answer}")
+        return Interrupted(answer, _requested_wait(response.headers) if status in (429, 503) else 0.0)
+    return NetworkError(f"cannot read {hub_id}: {answer}")
 
 
 def _requested_wait(headers: Mapping[str, str]) -> float:
     if (after := headers.get("Retry-After", "")).isdecimal():
         return float(after)
-    spent = re.search(r"r=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
-    return float(spent[1]) if spent else 0.0
+    limit = parse_ratelimit_headers(headers)
+    return limit.reset_in_seconds if limit and not limit.remaining else 0.0
 
 
 def with_retries(

@@ -3,13 +3,13 @@
 import errno
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 from tqdm import tqdm
 
 from ggufsmith.base.context import Context
@@ -17,12 +17,15 @@ from ggufsmith.errors import GgufsmithError, NetworkError, OutputError
 from ggufsmith.source.hub import client
 
 _FILES_AT_ONCE = 8
-# The size of any other file is not worth a request.
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 
 class _Stopped(BaseException):
     """Ends the other downloads once one has failed or the user has interrupted."""
+
+
+class _Silent(tqdm):  # type: ignore[type-arg]
+    def __init__(self, iterable: Any = None, **_: Any) -> None:
+        super().__init__(iterable, disable=True)
 
 
 class _Tally:
@@ -44,9 +47,9 @@ class _Tally:
         """huggingface_hub reports progress only to a tqdm class."""
         tally = self
 
-        class Bar(tqdm):  # type: ignore[type-arg]
+        class Bar(_Silent):
             def __init__(self, *, initial: int = 0, **_: Any) -> None:
-                super().__init__(disable=True)
+                super().__init__()
                 tally.add(initial)
 
             def update(self, n: float | None = 1) -> None:
@@ -55,24 +58,36 @@ class _Tally:
         return Bar
 
 
-def download(hub_id: str, commit: str, names: Sequence[str], ctx: Context) -> None:
-    def size_of(name: str) -> int:
-        with _reported(hub_id, commit, name):
-            return get_hf_file_metadata(hf_hub_url(hub_id, name, revision=commit)).size or 0
-
+def download(hub_id: str, commit: str, sizes: Mapping[str, int], ctx: Context) -> None:
     def fetch(name: str) -> None:
-        with _reported(hub_id, commit, name):
-            hf_hub_download(hub_id, name, revision=commit, library_name="ggufsmith", tqdm_class=bar)
-
-    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        total = sum(pool.map(size_of, [name for name in names if name.endswith(_WEIGHT_SUFFIXES)]))
-        _check_room(hub_id, total)
-        tally = _Tally(total, ctx)
-        bar = tally.bar_class()
+        about = f"{hub_id}/{name}"
         try:
-            list(pool.map(fetch, names))
+            with client.translated(hub_id, commit):
+                hf_hub_download(hub_id, name, revision=commit, library_name="ggufsmith", tqdm_class=bar)
+        except (OSError, client.Interrupted) as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+                raise OutputError(
+                    f"cannot store {about}: {error}; set HF_HUB_CACHE to another folder"
+                ) from error
+            summary = str(error).strip().partition("\n")[0]
+            raise NetworkError(f"cannot download {about}: {summary}; run again to go on") from error
+
+    _check_room(hub_id, total := sum(sizes.values()))
+    tally = _Tally(total, ctx)
+    bar = tally.bar_class()
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        try:
+            list(pool.map(fetch, sizes))
         finally:
             tally.stopped = True
+
+
+def remember(hub_id: str, revision: str, commit: str) -> None:
+    """Has the cache record the commit and its listing, which an offline run needs. This run does not."""
+    with suppress(GgufsmithError, OSError), client.translated(hub_id, revision):
+        HfApi(library_name="ggufsmith").resolve_revision(hub_id, revision=revision)
+        configs = ["config.json", "adapter_config.json", "tokenizer_config.json", "README.md"]
+        snapshot_download(hub_id, revision=commit, allow_patterns=configs, tqdm_class=_Silent)
 
 
 def _check_room(hub_id: str, needed: int) -> None:
@@ -83,26 +98,3 @@ def _check_room(hub_id: str, needed: int) -> None:
             f"{hub_id} needs {needed / 1e9:.1f} GB in {cache}, which has {free / 1e9:.1f} GB free; "
             "convert with --remote, or point HF_HUB_CACHE at a larger disk"
         )
-
-
-@contextmanager
-def _reported(hub_id: str, commit: str, name: str) -> Iterator[None]:
-    try:
-        yield
-    except GgufsmithError:
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
-            raise OutputError(
-                f"cannot store {hub_id}/{name}: {error}; set HF_HUB_CACHE to another folder"
-            ) from error
-        if not isinstance(error, OSError) and not type(error).__module__.startswith(
-            ("httpx", "huggingface_hub")
-        ):
-            raise
-        for cause in (error, error.__cause__):
-            response = getattr(cause, "response", None)
-            if response is not None and response.status_code in (401, 403, 404):
-                client.check_response(response, hub_id, commit)
-        summary = str(error).strip().partition("\n")[0]
-        raise NetworkError(f"cannot download {hub_id}/{name}: {summary}; run again to go on") from error

@@ -3,9 +3,10 @@
 import re
 import threading
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
-from huggingface_hub import constants
+from huggingface_hub import constants, get_session, hf_hub_url, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ggufsmith.errors import NetworkError, SourceError
 from ggufsmith.source.hub import client
@@ -26,7 +27,7 @@ class RemoteFile(DistantFile):
         self._hub_id = hub_id
         self._commit = commit
         self._name = name
-        self._url = url or f"{constants.ENDPOINT}/{hub_id}/resolve/{commit}/{quote(name)}"
+        self._url = url or hf_hub_url(hub_id, name, revision=commit)
         self._size = size
         self._start = b""
         # Where the hub last sent us. Going straight there spares its rate limit.
@@ -73,11 +74,16 @@ class RemoteFile(DistantFile):
         if cancelled.is_set():
             raise NetworkError(f"reading {self} was cancelled")
         url = self._location or self._url
-        headers = client.hub_headers() if urlsplit(url)[:2] == urlsplit(self._url)[:2] else {}
+        # The token is for the hub alone. On a redirect to another host the client drops it.
+        at_hub = urlsplit(url)[:2] == urlsplit(self._url)[:2]
+        headers = build_hf_headers(library_name="ggufsmith") if at_hub else {}
         headers |= {"Range": f"bytes={offset}-{offset + buffer.nbytes - 1}", "Accept-Encoding": "identity"}
-        done = 0
+        done, seconds = 0, max(constants.HF_HUB_DOWNLOAD_TIMEOUT, 30)
         try:
-            with client.streamed(url, headers) as response:
+            with (
+                client.translated(self._hub_id, self._commit),
+                get_session().stream("GET", url, headers=headers, timeout=seconds) as response,
+            ):
                 if response.status_code == 416 and offset == 0:
                     self._size = 0
                     return 0
@@ -106,7 +112,7 @@ class RemoteFile(DistantFile):
             self._wasted_locations = 0 if self._location_was_reused else self._wasted_locations + reused
             self._location = None
             raise client.Interrupted(f"the address that the hub gave was refused ({response.status_code})")
-        client.check_response(response, self._hub_id, self._commit)
+        hf_raise_for_status(response)
         if reused:
             self._location_was_reused = True
         elif redirected and self._wasted_locations < 2:
