@@ -52,15 +52,16 @@ class Architecture:
     # Parts of published tensor names, each with its spelling in a live model, which adapters use.
     live_names: Mapping[str, str] = field(default_factory=dict)
 
-    @property
-    def has_own_rope_base(self) -> bool:
-        """Whether the config spells the rope base in a way of its own, which transformers overlooks."""
-        return any(isinstance(setting, Rope) and setting.base_keys for setting in self.settings)
-
 
 @dataclass(frozen=True)
 class Declared:
-    family: Architecture
+    """Plain data, which pickles. An `Architecture` does not."""
+
+    architecture: str
+    file_kind: FileKind
+    tokenizer: Tokenizer
+    # Whether the config spells the rope base in a way of its own, which transformers overlooks.
+    has_own_rope_base: bool
     hparams: Hparams
     metadata: dict[str, Any]
     tensors: dict[str, View]
@@ -72,10 +73,6 @@ class Declared:
     # The source names of (head, embedding), if the config ties them and both are stored. transformers then
     # ties them only if they are equal, so the head is kept. Whoever finds them equal may declare without it.
     stored_tie: tuple[str, str] | None = None
-
-    @property
-    def architecture(self) -> str:
-        return self.family.name
 
 
 def architecture(
@@ -189,7 +186,10 @@ def declare(
     if problems:
         raise SourceError(*problems)
     return Declared(
-        family=architecture,
+        architecture=architecture.name,
+        file_kind=architecture.file_kind,
+        tokenizer=architecture.tokenizer,
+        has_own_rope_base=any(isinstance(one, Rope) and one.base_keys for one in architecture.settings),
         hparams=h,
         metadata={f"{architecture.name}.{key}": value for key, value in keys.items()},
         tensors=m.tensors,

@@ -121,7 +121,7 @@ def load_model(
             checkpoint.files,
             checkpoint.config,
             vocab_size=declared.vocab_size,
-            family=declared.family.tokenizer,
+            family=declared.tokenizer,
             pre_tokenizer=reading.pre_tokenizer,
             ctx=ctx,
         )
@@ -159,7 +159,7 @@ def load_model(
         ctx=ctx,
     )
     keys = {"general.architecture": declared.architecture, **general, **declared.metadata}
-    keys["general.type"] = GENERAL_TYPES.get(declared.family.file_kind, "model")
+    keys["general.type"] = GENERAL_TYPES.get(declared.file_kind, "model")
     keys.update(vocabulary(declared))
     keep_name_loadable(keys, ctx)
     return Model(

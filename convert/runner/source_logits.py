@@ -49,7 +49,7 @@ def _loaded_by_transformers(model: Model) -> Any:
     safely = {"trust_remote_code": False, "local_files_only": True}
     try:
         config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **safely)
-        if model.declared and model.declared.family.has_own_rope_base:
+        if model.declared and model.declared.has_own_rope_base:
             config.rope_parameters["rope_theta"] = model.declared.hparams.rope_base
         live, loading = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,

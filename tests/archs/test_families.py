@@ -72,7 +72,8 @@ def test_declares_a_model_on_the_meta_device(family):
         }
     declared = pickle.loads(pickle.dumps(declare(KNOWN[family], config.to_dict(), shapes)))
     assert set(view_inversion.invert(declared.tensors)) == set(shapes)
-    assert not view_inversion.unused(declared.tensors)
+    touched = {name for view in declared.tensors.values() for name in view.sources()}
+    assert view_inversion.invert(declared.tensors).keys() == touched
     for name, cut in declared.cuts.items():
         assert sum(s.count * s.size for s in cut.segments) == declared.tensors[name].shape[cut.axis], name
     assert any(name.endswith(("ffn_down.weight", "ffn_down_exps.weight")) for name in declared.cuts)
