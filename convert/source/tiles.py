@@ -82,10 +82,9 @@ def same_values(first: Stored, second: Stored, *, glance: bool = False) -> bool:
     if first is second or first.shape != second.shape:
         return first is second
     view = Source("tensor", first.shape)
-    return all(
-        np.array_equal(*(view_reading.read_f32(view, {view.name: each}, box) for each in (first, second)))
-        for box in itertools.islice(tiles(view), 1 if glance else None)
-    )
+    boxes = itertools.islice(tiles(view), 1 if glance else None)
+    pairs = ([view_reading.read_f32(view, {view.name: one}, box) for one in (first, second)] for box in boxes)
+    return all(np.array_equal(ours, theirs) for ours, theirs in pairs)
 
 
 def _steps(start: int, stop: int, most: int, multiple: int) -> list[tuple[int, int]]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 from tqdm import tqdm
@@ -87,7 +87,7 @@ def remember(hub_id: str, revision: str, commit: str) -> None:
     with suppress(GgufsmithError, OSError), client.translated(hub_id, revision):
         HfApi(library_name="ggufsmith").resolve_revision(hub_id, revision=revision)
         configs = ["config.json", "adapter_config.json", "tokenizer_config.json", "README.md"]
-        snapshot_download(hub_id, revision=commit, allow_patterns=configs, tqdm_class=_Silent)
+        snapshot_download(hub_id, revision=commit, allow_patterns=configs, tqdm_class=cast(Any, _Silent))
 
 
 def _check_room(hub_id: str, needed: int) -> None:
