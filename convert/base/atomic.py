@@ -36,8 +36,7 @@ def locked(lock: Path, output: Path) -> Iterator[None]:
     with ExitStack() as held:
         with writing_to(output):
             lock.parent.mkdir(parents=True, exist_ok=True)
-            descriptor = system.open_for_writing(lock)
-            held.callback(os.close, descriptor)
+            descriptor = held.enter_context(system.closing(system.open_for_writing(lock)))
             # The last holder unlinks the file, so the one that we locked may have lost its name.
             ours = system.try_lock(descriptor) and lock.exists()
             if not (ours and os.path.samestat(os.fstat(descriptor), lock.stat())):

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,14 @@ def open_for_writing(path: str | os.PathLike[str], *, create: bool = True) -> in
     """Opens or creates a file, keeping what it holds. A link in its place is not followed."""
     flags = os.O_RDWR | (os.O_CREAT if create else 0) | _BINARY | getattr(os, "O_NOFOLLOW", 0)
     return os.open(path, flags, 0o666)
+
+
+@contextlib.contextmanager
+def closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def read_at(descriptor: int, buffer: Any, offset: int) -> int:
@@ -109,12 +118,8 @@ def sync(descriptor: int) -> None:
 
 def sync_folder(path: Path) -> None:
     """Makes a rename durable, on the systems that can open a folder."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    with contextlib.suppress(OSError), closing(os.open(path, os.O_RDONLY)) as descriptor:
+        os.fsync(descriptor)
 
 
 def try_lock(descriptor: int) -> bool:

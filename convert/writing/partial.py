@@ -7,7 +7,7 @@ import contextlib
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ggufsmith.base import system
@@ -35,7 +35,7 @@ def recorded_position(target: Target, key: bytes) -> Position | None:
         descriptor = system.open_for_reading(partial_path(target))
     except FileNotFoundError:
         return None
-    with _closing(descriptor):
+    with system.closing(descriptor):
         return _position_in(descriptor, target, key)
 
 
@@ -63,7 +63,7 @@ def discard(target: Target) -> None:
 def create(target: Target, key: bytes) -> None:
     """Starts a new, empty file. A stray writer that still holds the old one open cannot reach it."""
     discard(target)
-    with _closing(system.open_for_writing(partial_path(target))) as descriptor:
+    with system.closing(system.open_for_writing(partial_path(target))) as descriptor:
         system.reserve(descriptor, target.size + _RECORD_SIZE)
         system.write_at(descriptor, _record(key, START), target.size)
 
@@ -78,23 +78,15 @@ def record(descriptor: int, target: Target, key: bytes, position: Position) -> N
 
 
 def record_as_finished(target: Target, key: bytes) -> None:
-    with _closing(system.open_for_writing(partial_path(target), create=False)) as descriptor:
+    with system.closing(system.open_for_writing(partial_path(target), create=False)) as descriptor:
         system.write_at(descriptor, _record(key, _FINISHED), target.size)
 
 
 def add_header(target: Target, key: bytes, end: Position) -> None:
     """Refuses a file that lacks any of its work, as a header would make a model of its zeros."""
-    with _closing(reopen(target, key, end)) as descriptor:
+    with system.closing(reopen(target, key, end)) as descriptor:
         system.write_at(descriptor, target.header, 0)
         system.sync(descriptor)
-
-
-@contextlib.contextmanager
-def _closing(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def _position_in(descriptor: int, target: Target, key: bytes) -> Position | None:
