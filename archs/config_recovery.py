@@ -10,7 +10,7 @@ from ggufsmith.archs.config import shown
 from ggufsmith.archs.declaration import Architecture, Declared, declare
 from ggufsmith.archs.facts import FileFacts, TensorReader, plain
 from ggufsmith.archs.tensor_usage import Shapes
-from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError
+from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError, cut_short
 
 _SHOWN = 10
 
@@ -59,9 +59,7 @@ def _recover_as(known: Architecture, file: FileFacts) -> tuple[Architecture, dic
         reworded = (str(problem).replace("config.json", "the file's metadata") for problem in failure.args)
         raise type(failure)(*reworded) from None
     if problems := _tensor_problems(declared, file.shapes):
-        raise SourceError(
-            *problems[:_SHOWN], *[f"and {len(problems) - _SHOWN} more"] * (len(problems) > _SHOWN)
-        )
+        raise SourceError(*cut_short(problems, _SHOWN))
     return known, config, file.lost + _lost_keys(declared, file)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from ggufsmith.archs.view import Source, View
+from ggufsmith.base.wording import listed
+from ggufsmith.errors import cut_short
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -100,8 +102,5 @@ class TensorUsage:
         }
         lines = []
         for (kind, _), messages in self._faults.items():
-            more = f" (and {len(messages) - 1} more like it)" if len(messages) > 1 else ""
-            lines.append(messages[0] + more + (f": {advice.pop(kind)}" if kind in advice else ""))
-        if len(lines) > MAX_PROBLEMS:
-            lines[MAX_PROBLEMS:] = [f"and {len(lines) - MAX_PROBLEMS} more problems with tensors"]
-        return lines
+            lines.append(listed(messages) + (f": {advice.pop(kind)}" if kind in advice else ""))
+        return cut_short(lines, MAX_PROBLEMS)

@@ -1,9 +1,14 @@
 """Every exception that the library raises on purpose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 _SHOWN_PROBLEMS = 40
+
+
+def cut_short(items: Sequence[object], shown: int) -> list[str]:
+    """The first few items, and then how many are left out."""
+    return [*map(str, items[:shown]), *[f"and {len(items) - shown:,} more"] * (len(items) > shown)]
 
 
 class GgufsmithError(Exception):
@@ -17,10 +22,7 @@ class GgufsmithError(Exception):
         problems = self.problems
         if len(problems) == 1:
             return problems[0]
-        lines = [f"{len(problems)} problems:", *(f"  - {problem}" for problem in problems[:_SHOWN_PROBLEMS])]
-        if len(problems) > _SHOWN_PROBLEMS:
-            lines.append(f"  ... and {len(problems) - _SHOWN_PROBLEMS} more")
-        return "\n".join(lines)
+        return "\n  - ".join([f"{len(problems)} problems:", *cut_short(problems, _SHOWN_PROBLEMS)])
 
 
 class UsageError(GgufsmithError, ValueError):

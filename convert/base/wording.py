@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+from ggufsmith.errors import cut_short
+
 
 def listed(items: Sequence[object], shown: int = 1, separator: str = ", ") -> str:
-    """The first few items, and how many are left out."""
-    more = f" (and {len(items) - shown:,} more)" if len(items) > shown else ""
-    return separator.join(map(str, items[:shown])) + more
+    parts = cut_short(items, shown)
+    return separator.join(parts[:shown]) + "".join(f" ({rest})" for rest in parts[shown:])
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, markdown: bool = False) -> str:

@@ -1,4 +1,4 @@
-"""Which activations feed which GGUF matrix, and in what order of columns, as the declaration implies."""
+"""Which activations are the inputs of which GGUF matrix, and in what order of columns."""
 
 import itertools
 from collections import defaultdict
@@ -16,7 +16,7 @@ from ggufsmith.runner.skeleton import Skeleton
 from ggufsmith.source import view_reading
 
 
-class Feed(NamedTuple):
+class Matrices(NamedTuple):
     """GGUF tensors that multiply the same inputs, and which matrix of theirs does (an expert or a head)."""
 
     tensors: tuple[str, ...]
@@ -95,7 +95,7 @@ class Recorder(Listener):
         self._matrix = matrix
         self._heard: list[tuple[str, Any, bool]] = []
         self._per_head: list[tuple[str, Any, bool]] = []
-        self._found: list[tuple[Feed, Any]] = []
+        self._found: list[tuple[Matrices, Any]] = []
         # A layer's second run repeats some products of its first, such as those of shared experts.
         self._seen: set[str] = set()
 
@@ -115,11 +115,13 @@ class Recorder(Listener):
                 inputs = queries[..., : self._wiring.shape(tensor)[-1]]
             else:
                 inputs = attend(latents.reshape(batch, 1, tokens, -1).expand(-1, heads, -1, -1))
-            self._found += [(Feed((tensor,), head), inputs[:, head].flatten(0, 1)) for head in range(heads)]
+            self._found += [
+                (Matrices((tensor,), head), inputs[:, head].flatten(0, 1)) for head in range(heads)
+            ]
         self._per_head = []
 
-    def take(self) -> Iterator[tuple[Feed, Any]]:
-        """Each feed heard since the last call, with its inputs as [tokens, columns]."""
+    def take(self) -> Iterator[tuple[Matrices, Any]]:
+        """The matrices heard since the last call, with their inputs as [tokens, columns]."""
         sharing: dict[tuple[int, bytes], list[str]] = defaultdict(list)
         arranged = {}
         for tensor, inputs, along_rows in self._heard:
@@ -129,7 +131,7 @@ class Recorder(Listener):
                 sharing[key].append(tensor)
                 flat = inputs.detach().reshape(-1, len(columns))
                 arranged[key] = flat if (np.diff(columns) == 1).all() else flat[:, columns]
-        found = [(Feed(tuple(tensors), self._matrix), arranged[key]) for key, tensors in sharing.items()]
+        found = [(Matrices(tuple(tensors), self._matrix), arranged[key]) for key, tensors in sharing.items()]
         found += self._found
         self._heard, self._found = [], []
         return iter(found)

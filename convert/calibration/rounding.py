@@ -86,7 +86,7 @@ class _Jobs:
     def of_next_layer(self, guides: Mapping[str, Guide], tally: Tally) -> Iterator[Job]:
         reached: dict[str, set[int]] = {}
         for statistic in layer_statistics(self._stream, self._wiring, self._coverage, hessians=True):
-            (tensors, matrix), hessian = statistic.feed, statistic.moments
+            (tensors, matrix), hessian = statistic.matrices, statistic.moments
             tally.count(tensors[0], matrix, statistic.routed, statistic.tokens)
             damping = self._damping(statistic)
             plain = []
@@ -107,10 +107,10 @@ class _Jobs:
     def _damping(self, statistic: Statistic) -> float:
         """The fewer the tokens, the less their chance correlations are to be trusted."""
         scarcity = len(statistic.moments) / statistic.effective_tokens
-        if is_routed(statistic.feed.tensors[0]):
+        if is_routed(statistic.matrices.tensors[0]):
             # An expert's tokens come in runs from a few topics, so they tell less than their number suggests.
             return 0.16 + scarcity
-        lookup = self._survey.lookup_share if statistic.feed.tensors == (EMBEDDING,) else 0
+        lookup = self._survey.lookup_share if statistic.matrices.tensors == (EMBEDDING,) else 0
         return 0.01 + 0.3 * scarcity + lookup
 
     def _cut(

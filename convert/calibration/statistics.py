@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ggufsmith.calibration.matrix_inputs import Feed, Recorder, Wiring
+from ggufsmith.calibration.matrix_inputs import Matrices, Recorder, Wiring
 from ggufsmith.calibration.moments import Moments
 from ggufsmith.calibration.solving import head_of
 from ggufsmith.errors import WeightError
@@ -25,7 +25,7 @@ _PRIOR_TOKENS = 64
 class Statistic(NamedTuple):
     """`moments` is [columns, columns] or [columns]. `routed` of the `tokens` came by the router's choice."""
 
-    feed: Feed
+    matrices: Matrices
     moments: NDArray[np.float32]
     tokens: int
     routed: int
@@ -46,23 +46,23 @@ class Gatherer(Observer):
         self._wiring = wiring
         self._coverage = coverage
         self._hessians = hessians
-        self._dense: dict[Feed, Moments] = {}
+        self._dense: dict[Matrices, Moments] = {}
         self._everything: NDArray[np.float32] | None = None
 
     def listener(self) -> Recorder:
         return Recorder(self._wiring)
 
     def finish_batch(self, listener: Any) -> None:
-        for feed, inputs in listener.take():
-            if feed not in self._dense:
-                self._dense[feed] = Moments(full=self._hessians, spread=self._stream.workers.map)
-            self._dense[feed].add(inputs)
+        for matrices, inputs in listener.take():
+            if matrices not in self._dense:
+                self._dense[matrices] = Moments(full=self._hessians, spread=self._stream.workers.map)
+            self._dense[matrices].add(inputs)
 
     def dense(self) -> Iterator[Statistic]:
         while self._dense:
-            feed = next(iter(self._dense))
-            moments = self._dense.pop(feed)
-            yield _checked(Statistic(feed, moments.total(), moments.tokens, moments.tokens))
+            matrices = next(iter(self._dense))
+            moments = self._dense.pop(matrices)
+            yield _checked(Statistic(matrices, moments.total(), moments.tokens, moments.tokens))
 
     def run_expert(self, expert: Expert, routing: Routing) -> tuple[Any, list[Statistic]]:
         tokens, weights = routing.of(expert.index)
@@ -71,23 +71,23 @@ class Gatherer(Observer):
         extra = self._extra_tokens(tokens, len(routing.hidden))
         others = self._observe(expert, routing.hidden, extra, None, None)
         found = []
-        for feed in routed or others:
-            own, added = (part[feed].total() if part else None for part in (routed, others))
+        for matrices in routed or others:
+            own, added = (part[matrices].total() if part else None for part in (routed, others))
             total = self._blend(own, added, len(tokens), len(extra))
-            found.append(_checked(Statistic(feed, total, len(tokens) + len(extra), len(tokens))))
+            found.append(_checked(Statistic(matrices, total, len(tokens) + len(extra), len(tokens))))
         return outputs, found
 
     def _observe(
         self, expert: Expert, hidden: Any, tokens: Any, weights: Any, outputs: Any
-    ) -> dict[Feed, Moments]:
-        found: dict[Feed, Moments] = {}
+    ) -> dict[Matrices, Moments]:
+        found: dict[Matrices, Moments] = {}
         for run in token_runs(len(tokens)):
             recorder = Recorder(self._wiring, expert.index)
             result = expert(hidden[tokens[run]], recorder)
             if outputs is not None:
                 outputs[run] = result
-            for feed, inputs in recorder.take():
-                moments = found.setdefault(feed, Moments(full=self._hessians))
+            for matrices, inputs in recorder.take():
+                moments = found.setdefault(matrices, Moments(full=self._hessians))
                 moments.add(inputs if weights is None else _tempered(inputs, weights[run]))
         return found
 
@@ -119,7 +119,7 @@ def layer_statistics(
             moments.add(inputs.flatten(0, -2))
         head = head_of(stream.skeleton.model)
         stream.next_layer += 1
-        yield _checked(Statistic(Feed((head,)), moments.total(), moments.tokens, moments.tokens))
+        yield _checked(Statistic(Matrices((head,)), moments.total(), moments.tokens, moments.tokens))
         return
     gatherer = Gatherer(stream, wiring, coverage, hessians=hessians)
     for found in stream.run_layer(gatherer):
@@ -143,6 +143,6 @@ def _checked(statistic: Statistic) -> Statistic:
     moments = statistic.moments
     if not np.isfinite(moments.diagonal() if moments.ndim == 2 else moments).all():
         raise WeightError(
-            f"the inputs of {statistic.feed.tensors[0]} are not finite; the weights or the config are damaged"
+            f"the inputs of {statistic.matrices.tensors[0]} are not finite; the checkpoint is damaged"
         )
     return statistic

@@ -7,6 +7,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from ggufsmith.cli import console, shared_flags
+from ggufsmith.errors import cut_short
 
 if TYPE_CHECKING:
     from ggufsmith.commands.verify.verdict import Verification
@@ -45,11 +46,8 @@ def report(result: Verification, *, verbose: bool = False) -> None:
     rows = [(check.name, _verdict(check.ok), check.summary) for check in result.checks]
     console.say(console.table(("check", "result", "compared"), rows))
     for check in result.checks:
-        shown = check.problems if verbose else check.problems[:_SHOWN_PROBLEMS]
-        for problem in shown:
+        for problem in check.problems if verbose else cut_short(check.problems, _SHOWN_PROBLEMS):
             console.say(f"  - {console.printable(problem, keep='')}")
-        if len(shown) < len(check.problems):
-            console.say(f"  ... and {len(check.problems) - len(shown)} more in {check.name} (see --verbose)")
     console.say(f"{result.path} {'matches' if result.ok else 'does NOT match'} its source.")
 
 

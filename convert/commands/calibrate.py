@@ -80,14 +80,19 @@ def _gathered(stream: "LayerStream", mode: str, ctx: Context) -> tuple[_Entries,
     for layer in range(stages):
         tally = coverage.Tally(model.count("expert_count"))
         for statistic in layer_statistics(stream, wiring, mode, hessians=False):
-            tally.count(statistic.feed.tensors[0], statistic.feed.matrix, statistic.routed, statistic.tokens)
-            for name in statistic.feed.tensors:
+            tally.count(
+                statistic.matrices.tensors[0], statistic.matrices.matrix, statistic.routed, statistic.tokens
+            )
+            for name in statistic.matrices.tensors:
                 if name not in entries:
                     *stacked, _, columns = model.tensors[name].shape
-                    matrices = math.prod(stacked)
-                    entries[name] = np.zeros((matrices, columns), np.float32), np.zeros(matrices, np.int64)
+                    count = math.prod(stacked)
+                    entries[name] = np.zeros((count, columns), np.float32), np.zeros(count, np.int64)
                 sums, seen = entries[name]
-                sums[statistic.feed.matrix], seen[statistic.feed.matrix] = statistic.moments, statistic.tokens
+                sums[statistic.matrices.matrix], seen[statistic.matrices.matrix] = (
+                    statistic.moments,
+                    statistic.tokens,
+                )
         counts += tally.result(layer)
         ctx.report("calibrating", layer + 1, stages, "layers")
     return entries, counts

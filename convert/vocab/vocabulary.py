@@ -7,6 +7,7 @@ from typing import Any
 from gguf import Keys, TokenType
 
 from ggufsmith.base.context import Context
+from ggufsmith.base.wording import listed
 from ggufsmith.errors import SourceError
 
 KEYS = Keys.Tokenizer
@@ -104,9 +105,7 @@ def checked_ids(vocab: object, origin: str) -> dict[str, int]:
 
 def quoted(texts: Iterable[object], shown: int = 3) -> str:
     """A few of `texts` for a message, escaped and cut short."""
-    items = list(texts)
-    listing = ", ".join(repr(item)[:80] for item in items[:shown])
-    return listing if len(items) <= shown else f"{listing} and {len(items) - shown} more"
+    return listed([repr(text)[:80] for text in texts], shown)
 
 
 def steps_of(node: object, children: str, origin: str) -> list[dict[str, Any]]:

@@ -88,7 +88,7 @@ def test_all_problems_with_tensors_are_listed_together():
         (
             "qwen3_moe",
             {"num_experts": 1000},
-            "experts.12.gate_proj.weight is missing (and 1975 more like it)",
+            "experts.12.gate_proj.weight is missing (and 1,975 more)",
         ),
         ("qwen3_moe", {"num_experts": 11}, "experts.11.up_proj.weight is not part of"),
         ("qwen3_moe", {"num_experts_per_tok": 13}, "13 experts are used, of only 12"),
@@ -111,7 +111,7 @@ def test_all_problems_with_the_config_are_listed_together():
 def test_a_flood_of_unknown_tensors_is_cut_short():
     config = config_of("llama")
     found = problems(config, shapes_of(config) | {f"stray{n}": (1,) for n in range(5000)})
-    assert found[-1] == "and 4960 more problems with tensors"
+    assert found[-1] == "and 4,960 more"
 
 
 def changed_copies(config):

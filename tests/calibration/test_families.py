@@ -30,9 +30,9 @@ def test_streamed_logits_are_transformers_own_and_every_matrix_is_reached(family
         for _ in range(len(skeleton.layers) + 1):
             for found in layer_statistics(stream, Wiring(skeleton), "all", hessians=False):
                 assert found.tokens == ids.size
-                for name in found.feed.tensors:
+                for name in found.matrices.tensors:
                     assert found.moments.shape == model.tensors[name].shape[-1:]
-                    reached.setdefault(name, []).append(found.feed.matrix)
+                    reached.setdefault(name, []).append(found.matrices.matrix)
         head = skeleton.read(skeleton.weight_name(skeleton.head))
         logits = stream.logits(lambda hidden: torch.nn.functional.linear(hidden, head), 0)
 

@@ -95,16 +95,18 @@ def test_an_expert_that_is_never_chosen_is_calibrated_and_the_output_is_unchange
     model = load_model(with_an_idle_expert(family), tokenizer=tiny.tokenizer())
     ids = np.random.default_rng(0).integers(3, 250, (20, 64))
     found, hidden = run_layers(model, ids, "routed")
-    assert not [each for each in found if "_exps" in each.feed.tensors[0] and each.feed.matrix == IDLE]
+    assert not [
+        each for each in found if "_exps" in each.matrices.tensors[0] and each.matrices.matrix == IDLE
+    ]
 
     for coverage, least in [("all", ids.size), ("auto", ENOUGH_TOKENS)]:
         found, again = run_layers(model, ids, coverage)
         assert torch.equal(again, hidden)
-        experts = [each for each in found if "_exps" in each.feed.tensors[0]]
+        experts = [each for each in found if "_exps" in each.matrices.tensors[0]]
         assert all(each.tokens == max(least, each.routed) for each in experts)
-        assert all(each.tokens == ids.size for each in found if "_exps" not in each.feed.tensors[0])
-        idle = [each for each in experts if each.feed.matrix == IDLE]
-        roles = {name.split(".")[2] for each in idle for name in each.feed.tensors}
+        assert all(each.tokens == ids.size for each in found if "_exps" not in each.matrices.tensors[0])
+        idle = [each for each in experts if each.matrices.matrix == IDLE]
+        roles = {name.split(".")[2] for each in idle for name in each.matrices.tensors}
         assert roles == {"ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"}
         assert all(each.routed == 0 and (each.moments.diagonal() > 0).all() for each in idle)
 

@@ -18,6 +18,7 @@ from ggufsmith.base.atomic import require_space, writing_to
 from ggufsmith.base.context import Context
 from ggufsmith.base.progress import ProgressCallback
 from ggufsmith.base.sizes import parse_size
+from ggufsmith.base.wording import listed
 from ggufsmith.commands.restore import shards
 from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError, UsageError, WeightError
 from ggufsmith.model import sharding
@@ -153,7 +154,7 @@ def _losses(opened: GgufFile, declared: Declared, views: Mapping[str, View], dty
         yield f"The file's {' and '.join(narrowed)} matrices were rounded to {dtype}."
     wanted = dict.fromkeys(name for view in declared.tensors.values() for name in view.sources())
     if partial := [name for name in wanted if name not in views]:
-        yield f"The file holds only parts of {len(partial)} tensors, which are left out: {partial[0]}, ..."
+        yield f"The file holds only parts of {len(partial)} tensors, which are left out: {listed(partial)}"
 
 
 def _token_ids(opened: GgufFile) -> dict[str, Any]:

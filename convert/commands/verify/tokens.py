@@ -6,6 +6,7 @@ from typing import Any
 from gguf import TokenType
 
 from ggufsmith.base.context import Context
+from ggufsmith.base.wording import listed
 from ggufsmith.commands.verify.verdict import Check
 from ggufsmith.gguf_io.header import MetaValue, type_name
 from ggufsmith.gguf_io.header.values import brief, plain
@@ -88,8 +89,9 @@ def _token_problems(held: Keys, wanted: Keys, ctx: Context) -> Iterator[str]:
                 )
             places = sorted(set(places) - set(harmless))
         if places:
-            first, others = places[0], f", and {len(places) - 1:,} more differ" * (len(places) > 1)
-            yield f"{PREFIX}{name}[{first}] is {brief(theirs[first])}, not {brief(ours[first])}{others}"
+            first = places[0]
+            found = f"{PREFIX}{name}[{first}] is {brief(theirs[first])}, not {brief(ours[first])}"
+            yield listed([found, *places[1:]])
 
 
 def _splitting_problems(held: Keys, wanted: Keys, ctx: Context, exact_pre: bool) -> Iterator[str]:
@@ -178,5 +180,4 @@ def first_difference(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 def _named(numbers: Sequence[int], tokens: Sequence[str], shown: int = 3) -> str:
-    names = [f"{brief(tokens[number], 30)} ({number})" for number in numbers[:shown]]
-    return ", ".join(names) + f" and {len(numbers) - shown:,} more" * (len(numbers) > shown) or "no token"
+    return listed([f"{brief(tokens[number], 30)} ({number})" for number in numbers], shown) or "no token"
