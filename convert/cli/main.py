@@ -1,6 +1,8 @@
 """The two programs, and the one place where an error becomes a message and an exit code."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -53,6 +55,8 @@ def _run(name: str, program: str, arguments: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog=program, description=f"{summary[0].upper()}{summary[1:]}.")
     command.add_arguments(parser)
     parsed = parser.parse_args(arguments)
+    # Python would scan every object again on its way out, which is a tenth of a small conversion.
+    atexit.register(gc.freeze)
     on_main_thread = threading.current_thread() is threading.main_thread()
     usual = signal.signal(signal.SIGTERM, _interrupt) if on_main_thread else None
     try:
