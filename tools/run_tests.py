@@ -1,6 +1,7 @@
 """Sets up all that the tests need, inside the checkout, and runs them. Arguments go to pytest.
 
-It needs only Python and a C compiler. On Debian and Ubuntu it also installs the Arm cross-compiler and qemu.
+It needs only Python, Make, and compilers for C and C++. On Debian and Ubuntu it also installs the Arm
+cross-compiler and qemu.
 """
 
 import os
@@ -13,8 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
-LLAMA_CPP = ROOT / ".cache" / "llama.cpp"
-LLAMA_BIN_VARIABLE = "GGUFSMITH_LLAMA_BIN"
+CACHE = ROOT / ".cache"
 ARM_TOOLS = {
     "qemu-aarch64": ["qemu-user"],
     "aarch64-linux-gnu-gcc": ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"],
@@ -46,14 +46,15 @@ def install_python_packages() -> None:
     run(PYTHON, "-m", "pip", "install", "--quiet", "--editable", ".[test]")
 
 
-def install_llama_cpp() -> None:
-    if LLAMA_BIN_VARIABLE in os.environ:
+def provide_llama_cpp(variable: str, script: str, prefix: Path, programs: str = "bin") -> None:
+    """Points the variable at a build's programs, which the script makes once, unless it is set already."""
+    if variable in os.environ:
         return
-    finished = LLAMA_CPP / "installed"
+    finished = prefix / "installed"
     if not finished.exists():
-        run(PYTHON, "tools/install_llama_cpp.py", LLAMA_CPP)
+        run(PYTHON, script, prefix)
         finished.touch()
-    os.environ[LLAMA_BIN_VARIABLE] = str(LLAMA_CPP / ("Library/bin" if sys.platform == "win32" else "bin"))
+    os.environ[variable] = str(prefix / programs)
 
 
 def main() -> None:
@@ -61,7 +62,13 @@ def main() -> None:
         sys.exit("ggufsmith needs Python 3.11 or later.")
     install_arm_tools()
     install_python_packages()
-    install_llama_cpp()
+    conda_programs = "Library/bin" if sys.platform == "win32" else "bin"
+    provide_llama_cpp(
+        "GGUFSMITH_LLAMA_BIN", "tools/install_llama_cpp.py", CACHE / "llama.cpp", conda_programs
+    )
+    provide_llama_cpp(
+        "GGUFSMITH_NEWER_LLAMA_BIN", "tools/build_newer_llama_cpp.py", CACHE / "llama.cpp-newer"
+    )
     os.environ["PATH"] = f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}"
     # Tiny models gain nothing from torch's threads, which spin when tests run side by side.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
