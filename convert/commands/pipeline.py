@@ -62,6 +62,8 @@ def choose_outputs(
     has_importance = options.imatrix is not None or options.calibration is not None
     choices = [choose_types(model, name, options, ctx, has_importance=has_importance) for name in names]
     outputs = name_outputs(model, choices, dest, options)
+    if options.calibration is not None:
+        outputs = [replace(output, records=()) for output in outputs]
     if limit is None:
         return outputs
     # Until calibration has measured the types, the fixed rule tells whether the target and the disk suffice.
@@ -89,9 +91,11 @@ def write_outputs(
 
     with writer.claimed(targets), _workers(outputs, options, ctx) as (fill, solve_map):
         if settings:
+            from ggufsmith.calibration.recording import with_records
             from ggufsmith.calibration.stage import calibrate_outputs
 
             outputs = calibrate_outputs(outputs, settings, options, folder, solve_map, ctx)
+            outputs = [with_records(output, source, ctx) for output in outputs]
         plan, work = plan_work(outputs, importance, ctx)
         resumed = writer.write(work, fill, ctx)
         recipes = tuple(_save_recipe(output) for output in outputs if output.size_limit is not None)

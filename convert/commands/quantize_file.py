@@ -13,6 +13,7 @@ from ggufsmith.base.options import PathLike, taking
 from ggufsmith.commands.edit.changes import edited
 from ggufsmith.commands.pipeline import FileOptions, Options, choose_outputs, plan_outputs, write_outputs
 from ggufsmith.errors import SourceError, UsageError
+from ggufsmith.gguf_io.solved_record import without_tensors
 from ggufsmith.model.importance import Importance, with_importance
 from ggufsmith.model.loading import Model
 from ggufsmith.planning.outputs import Output
@@ -90,7 +91,16 @@ def _load_and_choose(
     outputs = choose_outputs(model, dest, outtype, options, ctx)
     for output in outputs:
         _check_requantizing(file, output.choice.types, request.allow_requantize, ctx)
-    return outputs, importance, options
+    return [_with_true_record(output, file) for output in outputs], importance, options
+
+
+def _with_true_record(output: Output, file: GgufFile) -> Output:
+    """A record of calibration holds only for the tensors whose blocks are copied."""
+    changed = {name for name, type in output.choice.types.items() if type != file.tensors[name].type}
+    if not changed:
+        return output
+    metadata = without_tensors(output.model.metadata, changed, file.paths[0])
+    return replace(output, model=replace(output.model, metadata=metadata))
 
 
 def model_of(file: GgufFile) -> Model:

@@ -9,6 +9,7 @@ from pathlib import Path
 from ggufsmith.archs.view import Source, View
 from ggufsmith.base.options import PathLike
 from ggufsmith.errors import UsageError
+from ggufsmith.gguf_io.solved_record import Record, blank_entry, record_metadata
 from ggufsmith.model import sharding
 from ggufsmith.model.loading import Model
 from ggufsmith.planning import file_names
@@ -25,6 +26,8 @@ class Output:
     layout: LayoutOptions
     # The most bytes that its files may take, if a size target chose its types.
     size_limit: int | None = None
+    # What calibration solved, for each rank. It is empty until then, and None without calibration.
+    records: tuple[Record, ...] | None = None
 
     @functools.cached_property
     def shares(self) -> list[tuple[dict[str, View], list[LaidOut]]]:
@@ -37,11 +40,20 @@ class Output:
             model, tensors={name: Source(name, view.shape) for name, view in model.tensors.items()}
         )
         if not layout.is_sharded:
-            return [(whole.tensors, lay_out_files(whole, self.choice, self.path, layout))]
-        return [
-            (rank.tensors, lay_out_files(rank, self.choice, sharding.rank_path(self.path, rank), layout))
-            for rank in sharding.rank_models(whole, layout.tp, layout.ep, self.choice.types)
-        ]
+            return [self._share(whole, 0, self.path)]
+        ranks = sharding.rank_models(whole, layout.tp, layout.ep, self.choice.types)
+        return [self._share(rank, at, sharding.rank_path(self.path, rank)) for at, rank in enumerate(ranks)]
+
+    def _share(self, model: Model, rank: int, path: Path) -> tuple[dict[str, View], list[LaidOut]]:
+        if self.records is not None:
+            solved = self.records[rank] if self.records else {}
+            record = {
+                name: solved.get(name) or blank_entry(view.shape)
+                for name, view in model.tensors.items()
+                if len(view.shape) > 1
+            }
+            model = replace(model, metadata=model.metadata | record_metadata(record))
+        return model.tensors, lay_out_files(model, self.choice, path, self.layout)
 
     @property
     def files(self) -> list[LaidOut]:
