@@ -20,6 +20,7 @@ enum {
     TYPE_IQ4_XS = 23,
     TYPE_BF16 = 30,
     TYPE_MXFP4 = 39,
+    TYPE_Q2_0 = 42,
 };
 
 static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
@@ -28,7 +29,7 @@ static const int8_t MXFP4_LEVELS[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, 
 
 /* What a block holds beside its codes. Weight i of sub-block s is
  * d * scales[s] * level(codes[i]) - dmin * mins[s], where a code counts up from the type's lowest level.
- * A block of 32 has only d and dmin. */
+ * A block of 32 or 64 has only d and dmin. */
 typedef struct {
     uint16_t d, dmin;
     int8_t scales[16], mins[16];
@@ -101,6 +102,13 @@ SMALL_LAYOUT(iq4_nl, 4, 0)
 INLINE void put_q8_0(uint8_t *block, const SuperScales *s, const uint8_t *codes) {
     store_u16(block, s->d);
     for (int i = 0; i < 32; i++) block[2 + i] = (uint8_t)(codes[i] - 127);
+}
+
+/* q2_0: d, then four neighbouring codes to a byte. */
+INLINE void put_q2_0(uint8_t *block, const SuperScales *s, const uint8_t *codes) {
+    store_u16(block, s->d);
+    for (int i = 0; i < 16; i++, codes += 4)
+        block[2 + i] = (uint8_t)(codes[0] | codes[1] << 2 | codes[2] << 4 | codes[3] << 6);
 }
 
 /* q2_k: 16 bytes of 4-bit scale and min, two 2-bit planes of 128 codes, d, dmin. */

@@ -1,4 +1,4 @@
-/* Error-feedback rounding of one group: the 16 or 32 columns that share a scale in every row. */
+/* Error-feedback rounding of one group: the 16 to 64 columns that share a scale in every row. */
 #ifndef GGUFSMITH_FEEDBACK_GROUP_H
 #define GGUFSMITH_FEEDBACK_GROUP_H
 
@@ -7,7 +7,7 @@
 
 /* Rows are independent, so they are the SIMD lanes. The caller pads them to a multiple of this. */
 #define LANES 64
-#define MAX_GROUP 32
+#define MAX_GROUP 64
 
 /* A weight is stored as scale * level - offset. */
 typedef struct {

@@ -99,7 +99,8 @@ static void spanning_choice(const Group *g, Tile *restrict t, Choice *restrict c
         if (g->grid.integer_scales) EACH_LANE low[l] = smaller(low[l], 0);
         EACH_LANE c->scale[l] = (high[l] - low[l]) / highest, c->offset[l] = -low[l];
     } else {
-        EACH_LANE c->scale[l] = (high[l] > -low[l] ? high[l] : low[l]) / lowest, c->offset[l] = 0;
+        const float farthest = highest > -lowest ? highest : lowest;
+        EACH_LANE c->scale[l] = (high[l] > -low[l] ? high[l] : low[l]) / farthest, c->offset[l] = 0;
     }
 }
 

@@ -80,6 +80,16 @@ KERNEL void decode_q5_1(const uint8_t *from, ptrdiff_t count, char *to) {
     decode_small(from, count, to, 5, 1);
 }
 
+KERNEL void decode_q2_0(const uint8_t *from, ptrdiff_t count, char *to) {
+    for (; count > 0; count--, from += 18, to += 4 * 64) {
+        uint8_t codes[64];
+        for (int i = 0; i < 16; i++) {
+            for (int j = 0; j < 4; j++) codes[4 * i + j] = (from[2 + i] >> 2 * j) & 3;
+        }
+        expand(codes, 64, -1, load_half(from), NO_OFFSET, to);
+    }
+}
+
 INLINE void decode_tabled(const uint8_t *plane, const int8_t table[16], float scale, char *to) {
     for (int i = 0; i < 32; i += LANES)
         store_weights(vi_lookup(table, load_nibbles(plane, i)), scale, NO_OFFSET, to + 4 * i);

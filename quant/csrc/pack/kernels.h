@@ -11,6 +11,7 @@
 #include "fitting.h"
 #include "searches.h"
 #include "smallblocks.h"
+#include "pairedblocks.h"
 #include "grid.h"
 #include "superblocks.h"
 #include "matrices.h"
@@ -27,6 +28,7 @@ static const Codec CODECS[] = {
     [TYPE_Q5_1] = {32, 24, encode_q5_1, decode_q5_1, put_q5_1},
     [TYPE_IQ4_NL] = {32, 18, encode_iq4_nl, decode_iq4_nl, put_iq4_nl},
     [TYPE_MXFP4] = {32, 17, encode_mxfp4, decode_mxfp4, NULL},
+    [TYPE_Q2_0] = {64, 18, encode_q2_0, decode_q2_0, put_q2_0},
     [TYPE_Q2_K] = {256, 84, encode_q2_k, decode_q2_k, put_q2_k},
     [TYPE_Q3_K] = {256, 110, encode_q3_k, decode_q3_k, put_q3_k},
     [TYPE_Q4_K] = {256, 144, encode_q4_k, decode_q4_k, put_q4_k},

@@ -1,6 +1,12 @@
 /* What each type searches. Trials were picked greedily, each the one that lowered the error of real weights
  * most beside those before it. The first is plain rounding, so weights that are on a type's grid stay there. */
 
+/* These instead cover both signs evenly, and the second keeps ternary weights as they are. */
+static const Trial TWO_BIT_TRIALS[] = {
+    {2.0f, 0}, {1.0f, 0}, {2.5f, 0}, {-2.2f, 0}, {3.1f, 0}, {-2.8f, 0},
+    {1.7f, 0}, {-1.7f, 0}, {4.0f, 0}, {2.25f, 0}, {-3.7f, 0}, {5.5f, 0},
+};
+
 static const Trial THREE_BIT_TRIALS[] = {{-4.0f, 0}, {-4.6f, 0}, {-3.2f, 0}, {-3.7f, 0}, {-5.4f, 0}, {4.2f, 0}, {-2.9f, 0}, {-4.3f, 0}, {-4.9f, 0}, {-3.4f, 0}};
 
 static const Trial FOUR_BIT_TRIALS[] = {
@@ -47,6 +53,7 @@ static const Search Q5_K_SEARCH = {{AFFINE, 32, 0, 31}, FIVE_BIT_RANGES, 10, 18,
 static const Search Q6_K_SEARCH = {{SYMMETRIC, 16, -32, 31}, SIX_BIT_TRIALS, 8, 12, -128, 127, 0.8f, 0.5f};
 static const Search IQ4_XS_SEARCH = {{TABLED, 32, 0, 0}, IQ4_TRIALS, 7, 12, -32, 31, 0.8f, 0.5f};
 
+static const Search Q2_0_SEARCH = {{SYMMETRIC, 32, -1, 2}, TWO_BIT_TRIALS, 9, 12, 0, 0, 0.8f, 0.5f};
 static const Search Q4_0_SEARCH = {{SYMMETRIC, 32, -8, 7}, FOUR_BIT_TRIALS, 6, 12, 0, 0, 0.8f, 0.5f};
 static const Search Q5_0_SEARCH = {{SYMMETRIC, 32, -16, 15}, FIVE_BIT_TRIALS, 5, 12, 0, 0, 0.8f, 0.5f};
 static const Search Q4_1_SEARCH = {{AFFINE, 32, 0, 15}, FOUR_BIT_RANGES, 6, 18, 0, 0, 0.8f, 0.5f};
