@@ -5,11 +5,14 @@ import ctypes
 import errno
 import functools
 import os
+import shutil
 import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from ggufsmith.base import cgroups
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _POSITIONED_IO = hasattr(os, "preadv") and hasattr(os, "pwrite")
@@ -141,6 +144,14 @@ def try_lock(descriptor: int) -> bool:
     return True
 
 
+def free_bytes(folder: Path) -> int | None:
+    """None where the file system does not tell. Many FUSE mounts say 0, and a full disk soon shows."""
+    try:
+        return shutil.disk_usage(folder).free or None
+    except OSError:
+        return None
+
+
 def allocated_bytes(path: Path) -> int:
     """The disk space that a file takes, which is less than its size while it has holes."""
     status = path.stat()
@@ -150,27 +161,16 @@ def allocated_bytes(path: Path) -> int:
 def usable_cores() -> int:
     """The cores that this process may use, by its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    match _words("/sys/fs/cgroup/cpu.max"):
-        case [quota, period] if quota.isdigit():
-            return max(1, min(cores, -(-int(quota) // int(period))))
-    return cores
+    return min([cores, *cgroups.core_limits()])
 
 
 def available_memory() -> int | None:
     """The bytes that this process could take without swapping, if the system tells."""
-    words = _words("/proc/meminfo")
+    words = cgroups.words(Path("/proc/meminfo"))
     if "MemAvailable:" in words:
         available = int(words[words.index("MemAvailable:") + 1]) * 1024
-        limits = [int(word) for word in _words("/sys/fs/cgroup/memory.max") if word.isdigit()]
-        return min([available, *limits])
+        return min([available, *cgroups.memory_limits()])
     if sys.platform != "win32":
         with contextlib.suppress(ValueError, OSError):
             return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return None
-
-
-def _words(path: str) -> list[str]:
-    try:
-        return Path(path).read_text(encoding="ascii").split()
-    except OSError:
-        return []

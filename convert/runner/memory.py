@@ -34,13 +34,21 @@ def require_memory(skeleton: Skeleton, tokens: int, *, hessians: bool) -> int | 
     """How many threads the free memory allows, if that is known. Refuses if it is none."""
     device = skeleton.device
     shared, per_thread = _memory_needed(skeleton, tokens, hessians=hessians)
-    free = int(torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else system.available_memory()
+    free = free_memory(device)
     if free is not None and shared + per_thread > free:
         raise OutputError(
             f"one layer with {tokens:,} tokens needs about {format_size(shared + per_thread)} on {device}, "
             f"and {format_size(free)} is free; use fewer tokens or a larger machine"
         )
     return None if free is None else (free - shared) // per_thread
+
+
+def free_memory(device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return system.available_memory()
+    # The driver counts as used the blocks that torch has freed and keeps for its next tensors.
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0] + cached)
 
 
 def _memory_needed(skeleton: Skeleton, tokens: int, *, hessians: bool) -> tuple[int, int]:

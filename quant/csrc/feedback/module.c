@@ -72,7 +72,7 @@ static PyObject *round_group(PyObject *module, PyObject *args) {
     }
     for (int i = 0; i < BUFFERS; i++) PyBuffer_Release(&b[i]);
     if (!valid) return PyErr_Format(PyExc_ValueError, "the buffers of a group disagree in size");
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyMethodDef methods[] = {

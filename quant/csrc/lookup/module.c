@@ -55,7 +55,7 @@ static PyObject *decode(PyObject *module, PyObject *args) {
     }
     for (int i = 0; i < BUFFERS; i++) PyBuffer_Release(&b[i]);
     if (!valid) return PyErr_Format(PyExc_ValueError, "the codes, their scales and the output disagree in size");
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyMethodDef methods[] = {
