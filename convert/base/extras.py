@@ -10,6 +10,8 @@ _EXTRAS = {
     "torch": "torch",
     "transformers": "torch",
     "threadpoolctl": "torch",
+    "jiter": "torch",
+    "pyarrow": "parquet",
     "matplotlib": "plot",
     "ray": "ray",
 }

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ggufsmith.base.options import OptionGroup, PathLike, flag
-from ggufsmith.runner.options import MIN_TOKENS, TextOptions
+from ggufsmith.base.options import OptionGroup, flag
+from ggufsmith.runner.options import MIN_TOKENS, TextOptions, TextSource
 
 COVERAGES = ("routed", "all", "auto")
 
@@ -27,7 +27,7 @@ class CalibrationSettings(TextOptions):
 class CalibrationOptions(OptionGroup):
     """The same settings, under the names that they have in a conversion."""
 
-    calibration: PathLike | None = None
+    calibration: TextSource | None = None
     calibration_tokens: int | None = None
     expert_coverage: str = "auto"
     device: str = "cpu"

@@ -19,6 +19,7 @@ from ggufsmith.planning.outputs import Output
 from ggufsmith.planning.size_target import candidate_types, fit_to_target
 from ggufsmith.quant.tensor_names import layer_of
 from ggufsmith.runner.text import require_runnable
+from ggufsmith.runner.texts.sources import open_text
 
 
 def calibrate_outputs(
@@ -32,7 +33,8 @@ def calibrate_outputs(
     """The outputs over tensors that one pass has solved. Their blocks lie in `folder`."""
     model = outputs[0].model
     _wanted(model, outputs)
-    require_runnable(model, settings.text)
+    require_runnable(model)
+    settings = replace(settings, text=open_text(settings.text, ctx))
     from ggufsmith.calibration.rounding import round_model
     from ggufsmith.calibration.session import Session
     from ggufsmith.calibration.store import locked_store

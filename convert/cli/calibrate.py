@@ -12,7 +12,7 @@ from ggufsmith.runner.options import DEFAULT_CONTEXT, DEFAULT_TOKENS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a checkpoint's folder, or its id on the hub")
-    add("--text", "--calibration", required=True, help="plain text, or JSON Lines of texts or of chats")
+    add("--text", "--calibration", required=True, help=shared_flags.TEXT_FORMS)
     add("-o", "--outfile", default="imatrix.gguf", help="the file to write (default: %(default)s)")
     add(
         "--tokens",

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared_flags.add_file_arguments(parser)
 
     add = parser.add_argument_group("calibration").add_argument
-    add("--calibration", metavar="TEXT", help="round with error feedback, on plain text or JSON Lines")
+    add("--calibration", metavar="TEXT", help=f"round with error feedback, on {shared_flags.TEXT_FORMS}")
     add("--calibration-tokens", type=int, metavar="N", help="how much of the text to run (default: 16384)")
     add(
         "--expert-coverage",

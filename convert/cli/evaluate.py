@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", metavar="FILE", nargs="+", help="a GGUF file, or any part of a split one")
     add("source", metavar="SOURCE", help="the checkpoint's folder, or its id on the hub")
-    add("--text", required=True, help="plain text, or JSON Lines of texts or chats")
+    add("--text", required=True, help=shared_flags.TEXT_FORMS)
     add("--tokens", type=int, metavar="N", help="how much of the text to run (default: up to 8192)")
     add("--context", type=int, default=512, metavar="N", help="tokens in a chunk (default: 512)")
     add("--table", type=Path, metavar="FILE", help="save the table, in Markdown for a model card")
@@ -28,10 +28,11 @@ def run(args: argparse.Namespace) -> int:
     from ggufsmith.base import atomic
     from ggufsmith.commands.evaluate import evaluate
     from ggufsmith.commands.evaluate.scores import require_plotting
+    from ggufsmith.runner.texts.sources import files_of
 
     # The run may take an hour, and must not be lost to a mistake that shows now.
     outputs = [atomic.landing_place(path) for path in (args.table, args.plot) if path]
-    atomic.refuse_inputs(outputs, map(Path, (*args.files, args.text)))
+    atomic.refuse_inputs(outputs, [*map(Path, args.files), *files_of(args.text)])
     if args.plot:
         require_plotting(args.plot)
     result = shared_flags.call(evaluate, args)

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from ggufsmith.cli import console
 
+TEXT_FORMS = "plain text, texts or chats in JSON, CSV or Parquet, or a folder of such files"
+
 _Returned = TypeVar("_Returned")
 
 

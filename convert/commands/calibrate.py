@@ -1,7 +1,7 @@
 """An importance matrix in llama.cpp's format, with data for every expert."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from ggufsmith.calibration.settings import CalibrationSettings
 from ggufsmith.gguf_io.imatrix_files import write_imatrix
 from ggufsmith.model.loading import ModelOptions, load_model
 from ggufsmith.runner.text import require_runnable
+from ggufsmith.runner.texts.sources import files_of, open_text, path_of
 from ggufsmith.source.checkpoint import SourceOptions
 
 if TYPE_CHECKING:
@@ -48,22 +49,23 @@ def calibrate(request: CalibrateRequest) -> Calibration:
 
     `source` and the options that describe it are those of `convert`.
     """
-    ctx, text = request.start(), Path(request.text)
+    ctx = request.start()
+    text = open_text(request.text, ctx)
     path = atomic.landing_place(Path(request.dest))
     model = load_model(request.source, request, ModelOptions(), ctx.muted())
-    require_runnable(model, text)
-    atomic.refuse_inputs([path], [*model.inputs, text])
+    require_runnable(model)
+    atomic.refuse_inputs([path], [*model.inputs, *files_of(request.text)])
     atomic.require_space(
         path, sum(4 * view.size // view.shape[-2] for view in model.tensors.values() if len(view.shape) > 1)
     )
     from ggufsmith.calibration.session import Session
     from ggufsmith.runner.memory import streaming
 
-    session = Session(model, request, ctx, hessians=False)
+    session = Session(model, replace(request, text=text), ctx, hessians=False)
     ids = session.ids
     with streaming(session.skeleton, ids, ctx, hessians=False) as stream:
         entries, counts = _gathered(stream, request.expert_coverage, ctx)
-    write_imatrix(path, entries, datasets=[text.name], chunks=len(ids), chunk_size=ids.shape[1])
+    write_imatrix(path, entries, datasets=[path_of(text).name], chunks=len(ids), chunk_size=ids.shape[1])
     # The first line only repeats `coverage`.
     ctx.note(*coverage.summary(counts)[1:])
     return Calibration(path, ids.size, tuple(entries), tuple(counts), tuple(ctx.notes))

@@ -1,8 +1,9 @@
 """Which text a model runs on, and where. Importing this does not import torch."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from ggufsmith.base.options import OptionGroup, PathLike
 
@@ -10,12 +11,15 @@ DEFAULT_TOKENS = 16384
 DEFAULT_CONTEXT = 512
 MIN_TOKENS = 32
 
+# A file, a pipe or a folder, or else strings, chats, rows of a data set or paths.
+TextSource = PathLike | Iterable[Any]
+
 
 @dataclass(frozen=True, kw_only=True)
 class TextOptions(OptionGroup):
-    """`text` is a file of plain text or JSON Lines. Its first `tokens` are run, `context` at a time."""
+    """`text` is a path, or a list of strings or chats. Its first `tokens` are run, `context` at a time."""
 
-    text: PathLike
+    text: TextSource
     tokens: int | None = None
     context: int = DEFAULT_CONTEXT
     device: str = "cpu"

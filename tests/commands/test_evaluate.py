@@ -127,7 +127,7 @@ def test_activations_that_overflow_an_f16_product_are_reported(text, tmp_path):
 
 
 def test_a_missing_text_is_refused_before_the_source_is_opened(files, tmp_path):
-    with pytest.raises(SourceError, match=r"absent\.txt is missing"):
+    with pytest.raises(SourceError, match=r"absent\.txt.*No such file"):
         ggufsmith.evaluate(files["q8_0"], "never opened", text=tmp_path / "absent.txt")
 
 

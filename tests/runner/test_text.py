@@ -1,10 +1,13 @@
+import itertools
 import json
+import re
 
 import pytest
 
 from ggufsmith.calibration.settings import CalibrationSettings
 from ggufsmith.errors import SourceError, UsageError
-from ggufsmith.runner.text import load_tokens
+from ggufsmith.runner.text import load_tokens, token_ids
+from ggufsmith.runner.texts.sources import open_text
 from ggufsmith.source.files import FolderFiles, MemoryFiles
 from support import llama, tiny
 from support.opening import noting
@@ -76,9 +79,9 @@ def test_json_lines_of_texts_and_chats(name, files, tmp_path):
         ("a.txt", b" \n\n", "is empty"),
         ("a.txt", b"Too short.", "32 are needed"),
         ("a.txt", b"caf\xe9 " * 99, "not Unicode text"),
-        ("a.txt", b"GGUF\3\0\0\0" * 99, "not Unicode text"),
+        ("a.txt", b"GGUF\3\0\0\0" * 99, "a GGUF file"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not a JSON value"),
-        ("a.jsonl", b'{"prompt": "a"}', "line 1 must be"),
+        ("a.jsonl", b'{"a": "b c", "d": "e f"}', "line 1 has the fields a, d"),
         ("a.jsonl", b'{"messages": [{"content": "a"}]}', 'no "role"'),
         ("a.jsonl", b'{"text": "\\ud800"}', "not Unicode text"),
     ],
@@ -106,3 +109,54 @@ def test_wrong_settings_are_listed_together():
     with pytest.raises(UsageError) as raised:
         CalibrationSettings(text="a.txt", tokens=3, context=1, expert_coverage="most", device="gpu")
     assert len(raised.value.problems) == 4
+
+
+def with_template(template):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        "{% if m.role in ('user', 'assistant') %}{{ m.content }}{% endif %}",
+        "{% if m.role == 'system' %}{{ raise_exception('no system') }}{% endif %}{{ m.content }}",
+        "{% for part in m.content %}{{ part.text }}{% endfor %}",
+        "{{ m.role }}: {{ m.content }}",
+    ],
+)
+def test_no_template_drops_words_unnoticed(turn):
+    call = {"function": {"name": "Charlie", "arguments": '{"city": "Delta"}'}}
+    messages = [
+        {"role": "system", "content": "Alfa"},
+        {"role": "user", "content": [{"type": "text", "text": "Bravo"}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "Echo"},
+    ]
+    notes = []
+    ctx, tokenizer = noting(notes), with_template("{% for m in messages %}" + turn + " {% endfor %}")
+    text = open_text([{"messages": messages, "tools": [{"name": "Foxtrot"}]}], ctx)
+    rendered = tokenizer.decode(token_ids(text, tokenizer, 999, ctx))
+    words = ["Alfa", "Bravo", "Charlie", "Delta", "Echo"]
+    assert re.findall("|".join([*words, "'type'"]), rendered) == words
+    assert "roles are merged" in notes[0]
+    assert '"tools"' in notes[1]
+
+
+def test_a_template_that_keeps_nothing_is_refused():
+    with pytest.raises(SourceError, match="ignores a message of the role user"):
+        token_ids(open_text([CHAT], noting(None)), with_template("Hello"), 99, noting(None))
+
+
+def test_a_prompt_and_its_completion_need_no_template():
+    tokenizer, text = (
+        with_template(None),
+        open_text([{"prompt": "It is", "completion": " so."}], noting(None)),
+    )
+    assert token_ids(text, tokenizer, 99, noting(None)) == [*ids_of("It is so."), tokenizer.eos_token_id]
+
+
+def test_an_endless_source_is_read_only_as_far_as_needed(files):
+    long = llama.TEXT * 50
+    assert load(itertools.repeat(long), files, tokens=64).tolist() == [ids_of(long)[:64]]

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.model.loading import Model
 from ggufsmith.runner.options import TextOptions
 from ggufsmith.runner.text import load_tokens, tokenizer_files_of
+from ggufsmith.runner.texts.sources import OpenText, open_text, path_of
 from ggufsmith.source.checkpoint import SourceOptions
 from ggufsmith.source.gguf_file import GgufFile, open_gguf
 
@@ -47,13 +47,12 @@ def evaluate(request: EvaluateRequest) -> Evaluation:
     The first `tokens` of the text (8192, or all of a shorter one) are cut into chunks of `context`, and
     the second half of each is scored, as by llama-perplexity. Needs torch and transformers.
     """
-    ctx, files, text = request.start(), request.files, request.text
+    ctx, files = request.start(), request.files
     paths = [files] if isinstance(files, str | os.PathLike) else list(files)
     if not paths:
         raise UsageError("Name at least one GGUF file.")
-    if not os.path.isfile(text):
-        # Opening the source may mean downloading it.
-        raise SourceError(f"The text {text} is missing or is not a file. Give a file of text or JSON Lines.")
+    # Opening the source may mean downloading it, so the text comes first.
+    text = open_text(request.text, ctx)
     opened = [open_gguf(path) for path in paths]
     models = []
     for file in opened:
@@ -71,7 +70,7 @@ def evaluate(request: EvaluateRequest) -> Evaluation:
     return Evaluation(
         scores=tuple(map(_score, opened, outcomes)),
         source_perplexity=_perplexity(reference_loss),
-        text=Path(text),
+        text=path_of(text),
         chunks=len(ids),
         context=ids.shape[1],
         scored_tokens=len(reference_loss),
@@ -105,20 +104,23 @@ def _as_model(file: GgufFile, source: Model, ctx: Context) -> Model:
 
 
 def _chunks(
-    text: PathLike, source: Model, tokens: int | None, context: int, ctx: Context
+    text: OpenText, source: Model, tokens: int | None, context: int, ctx: Context
 ) -> NDArray[np.int64]:
     longest = source.metadata.get(f"{source.architecture}.context_length")
     if isinstance(longest, int) and longest < context:
         ctx.note(f"The model's context is only {longest} tokens, so the chunks are that long.")
         context = longest
-    ids = load_tokens(
-        text, tokenizer_files_of(source), tokens=tokens, context=context, ctx=ctx if tokens else ctx.muted()
+    files = tokenizer_files_of(source)
+    default = max(1, DEFAULT_TOKENS // context) * context
+    return load_tokens(
+        text,
+        files,
+        tokens=tokens,
+        context=context,
+        ctx=ctx,
+        default=default,
+        if_short="so the errors are wide",
     )
-    if tokens is None:
-        ids = ids[: max(1, DEFAULT_TOKENS // context)]
-        if ids.size + context <= DEFAULT_TOKENS:
-            ctx.note(f"{Path(text).name} gives only {ids.size:,} tokens, so the errors are wide.")
-    return ids
 
 
 def _score(file: GgufFile, outcome: tuple[NDArray[Any], NDArray[Any], NDArray[Any]] | str) -> Score:
