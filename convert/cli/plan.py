@@ -84,6 +84,9 @@ def _size_table(result: Estimate) -> str:
         "experts": [each.expert_size and console.size(each.expert_size) for each in result.sizes],
         "the rest": [each.expert_size and console.size(each.other_size) for each in result.sizes],
         "fallbacks": [each.fallbacks or "" for each in result.sizes],
+        "their cost": [
+            console.size(each.fallback_size) if each.fallback_size > 0 else "" for each in result.sizes
+        ],
     }
     shown = {title: cells for title, cells in columns.items() if any(cells)}
     return console.table(list(shown), zip(*shown.values(), strict=True))

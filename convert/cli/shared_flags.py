@@ -64,5 +64,6 @@ def add_type_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--output-tensor-type", metavar="TYPE", help="the type of the output head")
     add("--token-embedding-type", metavar="TYPE", help="the type of the token embedding")
+    add("--fallback-type", metavar="TYPE", help="for rows that do not divide by 256, such as q2_0")
     add("--recipe", metavar="FILE", help="a recipe file, or a GGUF whose types to copy")
     add("--imatrix", metavar="FILE", help="an importance matrix, in either of llama.cpp's forms")

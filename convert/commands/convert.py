@@ -1,5 +1,6 @@
 """`convert` and `plan`, which take the same arguments."""
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,6 +31,9 @@ def convert(request: ConvertRequest) -> Result:
     `config=` and `tokenizer=`). `dest` is a file, a folder, or a pattern with `{ftype}`.
     """
     started, ctx = time.monotonic(), request.start()
+    if isinstance(request.source, str) and not os.path.exists(request.source):
+        # The hub id of a large model: the refusal must not wait for its download.
+        request.check_importance(request.outtype)
     return write_outputs(*_load_and_choose(request, ctx), request, ctx, started)
 
 

@@ -15,6 +15,7 @@ from ggufsmith.calibration.settings import CalibrationOptions
 from ggufsmith.errors import OutputError, UsageError
 from ggufsmith.model.importance import Importance
 from ggufsmith.model.loading import Model
+from ggufsmith.planning.importance_needs import importance_problems, needs_importance, without_importance
 from ggufsmith.planning.options import LayoutOptions, SplitOptions, TargetOptions, TypeOptions
 from ggufsmith.planning.outputs import Output, name_outputs, outtypes_of
 from ggufsmith.planning.planner import plan_work
@@ -44,6 +45,18 @@ class Options(FileOptions, LayoutOptions, TargetOptions, CalibrationOptions):
         if self.calibration is not None and self.imatrix is not None:
             yield "--calibration gathers its own statistics. Leave out --imatrix."
 
+    @property
+    def has_importance(self) -> bool:
+        return self.imatrix is not None or self.calibration is not None
+
+    def check_importance(self, outtype: str | Sequence[str]) -> None:
+        """Refuses the recipes that need importance, judging by their names alone."""
+        may_differ = self.recipe is not None or self.tensor_types or self.target_bytes(0) is not None
+        if not (self.has_importance or may_differ):
+            blind = [name for name in outtypes_of(outtype) if name != "auto" and needs_importance(name, self)]
+            if blind:
+                raise UsageError(*(without_importance(name.upper()) for name in blind))
+
     def check_settings(self) -> None:
         """Raises what is wrong whatever the model, so that it need not wait for a download."""
         codec.simd_path()
@@ -59,8 +72,12 @@ def choose_outputs(
     limit = options.target_bytes(model.parameters)
     automatic = model.float_type if limit is None else "q4_k_m"
     names = dict.fromkeys(automatic if name == "auto" else name for name in outtypes_of(outtype))
-    has_importance = options.imatrix is not None or options.calibration is not None
-    choices = [choose_types(model, name, options, ctx, has_importance=has_importance) for name in names]
+    choices = [
+        choose_types(
+            model, name, options, ctx, has_importance=options.has_importance, for_target=limit is not None
+        )
+        for name in names
+    ]
     outputs = name_outputs(model, choices, dest, options)
     if options.calibration is not None:
         outputs = [replace(output, records=()) for output in outputs]
@@ -77,12 +94,19 @@ def plan_outputs(
     if options.calibration is not None:
         what = "" if outputs[0].size_limit is None else "its choice of types and "
         ctx.note(f"Calibration has not run, so this plan lacks {what}a few bytes of its metadata.")
+    ctx.note(*_importance_problems(outputs))
     return plan_work(outputs, importance, ctx)[0]
+
+
+def _importance_problems(outputs: Sequence[Output]) -> list[str]:
+    return [problem for output in outputs for problem in importance_problems(output.model, output.choice)]
 
 
 def write_outputs(
     outputs: Sequence[Output], importance: Importance | None, options: Options, ctx: Context, started: float
 ) -> Result:
+    if problems := _importance_problems(outputs):
+        raise UsageError(*problems)
     source, settings = outputs[0].model, options.calibration_settings()
     targets = [file.target for output in outputs for file in output.files]
     named = [*options.named_files(), *([settings.text] if settings else [])]

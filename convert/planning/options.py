@@ -17,6 +17,8 @@ class TypeOptions(OptionGroup):
     tensor_types: Mapping[str, str] | Sequence[str | tuple[str, str]] = ()
     output_tensor_type: str | None = None
     token_embedding_type: str | None = None
+    # For rows that do not divide into their type's blocks, if it is nearer in size than the usual fallback.
+    fallback_type: str | None = None
     # A recipe file, or a GGUF whose types to copy.
     recipe: PathLike | None = None
     imatrix: PathLike | None = None

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import statistics
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,13 +13,15 @@ from ggufsmith.base.sizes import format_size
 from ggufsmith.errors import UsageError
 from ggufsmith.gguf_io.header.structure import DEFAULT_ALIGNMENT, padded
 from ggufsmith.model.loading import Model
+from ggufsmith.planning.fallbacks import SMALL_FALLBACK, SMALL_FALLBACK_FLAG, fallback_notes
+from ggufsmith.planning.importance_needs import TYPES_NEEDING_IMPORTANCE
 from ggufsmith.planning.options import TypeOptions
 from ggufsmith.planning.outputs import Output
-from ggufsmith.planning.tensor_types import Choice, pinned_tensors
+from ggufsmith.planning.tensor_types import Choice, fallback_type, pinned_tensors
 from ggufsmith.quant import formats
 from ggufsmith.quant.formats import FORMATS
 from ggufsmith.quant.recipes import files
-from ggufsmith.quant.tensor_names import EMBEDDING, HEAD
+from ggufsmith.quant.tensor_names import EMBEDDING, HEAD, role_of
 
 # Room in the header for what calibration records there.
 _METADATA_ALLOWANCE = 1024
@@ -49,10 +51,10 @@ def fit_to_target(
     kept = sum(_size(model, name, kind) for name, kind in choice.types.items() if name not in candidates)
     sizes = [[_size(model, name, kind) for kind in kinds] for name, kinds in candidates.items()]
     if (excess := kept + sum(map(min, sizes)) - budget) > 0:
-        smaller = ", or a K-quant output type such as q4_k_m" if "q2_k" not in _family(choice) else ""
         raise UsageError(
             f"the target is too small: with the smallest types of {choice.label}'s family the output is "
-            f"still {format_size(excess)} over it; give a larger target{smaller}"
+            f"still {format_size(excess)} over it; give a larger target",
+            *_ways_down(output, candidates),
         )
 
     costs = {
@@ -71,10 +73,30 @@ def fit_to_target(
     if (spare := budget - kept - sum(map(max, sizes))) > 0:
         ctx.note(f"with the family's largest types, the output is {format_size(spare)} under its target")
     fallbacks = {name: kind for name, kind in choice.fallbacks.items() if name not in candidates}
+    ctx.note(*fallback_notes(model, types, fallbacks))
     fitted = replace(output, choice=_labelled(model, replace(choice, types=types, fallbacks=fallbacks)))
     if (excess := fitted.size - output.size_limit) > 0:
         raise UsageError(f"The headers put the output {excess} bytes over its target. Use fewer splits.")
     return fitted
+
+
+def _ways_down(output: Output, candidates: Mapping[str, list[str]]) -> Iterator[str]:
+    """What would offer smaller types than these."""
+    family, has_importance = _family(output.choice), output.choice.has_importance
+    widths = {name: output.model.tensors[name].shape[-1] for name in candidates}
+    if any(width % 256 == 0 for width in widths.values()):
+        if "q2_k" not in family:
+            yield "a K-quant output type, such as q4_k_m, goes down to 2.6 bits per weight"
+        wanting = ["--outtype iq2_m"] * ("iq1_s" not in family)
+        wanting += ["--imatrix or --calibration"] * (not has_importance)
+        if wanting:
+            yield f"with {' and '.join(wanting)}, the codebook types go down to 1.6 bits per weight"
+    block = FORMATS[SMALL_FALLBACK].block
+    if any(
+        width % 256 and width % block == 0 and SMALL_FALLBACK not in candidates[name]
+        for name, width in widths.items()
+    ):
+        yield f"rows that do not divide by 256 take 4.5 bits or more; {SMALL_FALLBACK_FLAG} takes 2.25"
 
 
 def _family(choice: Choice) -> tuple[str, ...]:
@@ -89,15 +111,25 @@ def candidate_types(output: Output, options: TypeOptions) -> dict[str, list[str]
     model, choice = output.model, output.choice
     fixed = pinned_tensors(model, options)
     family, protected = _family(choice), model.protected_types()
+    # A file that build 9222 cannot load must be the user's own wish.
+    if choice.label.lower() == SMALL_FALLBACK:
+        family += (SMALL_FALLBACK,)
+    short = formats.members(formats.NARROW)
+    if (asked := fallback_type(options)) and FORMATS[asked].grid:
+        short += (asked,)
     candidates = {}
     for name, view in model.tensors.items():
-        held = FORMATS[choice.types[name]]
+        held, columns = FORMATS[choice.types[name]], view.shape[-1]
         if name in fixed or name in protected or held.name == "mxfp4" or held.planes:
             continue
-        offered = (
-            family if view.shape[-1] % 256 == 0 else dict.fromkeys(family + formats.members(formats.NARROW))
-        )
-        if kinds := [kind for kind in offered if view.shape[-1] % FORMATS[kind].block == 0]:
+        # Importance matrices seldom cover the embedding and the head.
+        guided = choice.has_importance and role_of(name) not in ("head", "embedding")
+        kinds = [
+            kind
+            for kind in dict.fromkeys(family + short if columns % 256 else family)
+            if columns % FORMATS[kind].block == 0 and (guided or kind not in TYPES_NEEDING_IMPORTANCE)
+        ]
+        if kinds:
             candidates[name] = kinds
     return candidates
 

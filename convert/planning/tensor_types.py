@@ -2,7 +2,6 @@
 
 import difflib
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,16 +9,17 @@ from pathlib import Path
 from ggufsmith.base.context import Context
 from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.model.loading import Model
+from ggufsmith.planning.fallbacks import fallback_notes, fitted_type
 from ggufsmith.planning.options import TypeOptions
 from ggufsmith.planning.user_recipe import read_recipe, unmatched
-from ggufsmith.quant.formats import FORMATS, fitting_type
+from ggufsmith.quant.formats import ENCODABLE, FORMATS
 from ggufsmith.quant.recipes import files
 from ggufsmith.quant.recipes.applying import apply_rules
 from ggufsmith.quant.recipes.rules import ModelFacts, Recipe
 from ggufsmith.quant.tensor_names import EMBEDDING, HEAD, is_routed, role_of
 
 OUTTYPES = files.BUILTIN
-_LACKING_OUTTYPE = re.compile(r"iq[123]_(xxs|xs|s|m)|q[12]_0|nvfp4")
+_LACKING_OUTTYPES = ("q1_0", "nvfp4")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Choice:
     file_type: int
     # The type that a tensor was meant to have, where its rows do not divide into that type's blocks.
     fallbacks: dict[str, str] = field(default_factory=dict)
+    # Whether an importance matrix or calibration will guide the rounding.
+    has_importance: bool = False
 
 
 def canonical_outtype(name: str) -> str:
@@ -36,7 +38,7 @@ def canonical_outtype(name: str) -> str:
     if found := files.builtin_name(name):
         return found
     known = ", ".join(OUTTYPES)
-    if _LACKING_OUTTYPE.fullmatch(name.lower()):
+    if name.lower() in _LACKING_OUTTYPES:
         raise UnsupportedError(
             f"ggufsmith has no encoder for {name.upper()}; write bf16 and run llama-quantize on that, "
             f"or use one of {known}"
@@ -47,8 +49,15 @@ def canonical_outtype(name: str) -> str:
 
 
 def choose_types(
-    model: Model, outtype: str, options: TypeOptions, ctx: Context, *, has_importance: bool = False
+    model: Model,
+    outtype: str,
+    options: TypeOptions,
+    ctx: Context,
+    *,
+    has_importance: bool = False,
+    for_target: bool = False,
 ) -> Choice:
+    """With `for_target` the choice is only where a size target starts from, so its fallbacks go unsaid."""
     protected = model.protected_types()
     free = [name for name in model.tensors if name not in protected]
     recipe = _recipe_for(model, outtype, options, protected, ctx)
@@ -56,10 +65,11 @@ def choose_types(
 
     wanted = {name: kind for name, kind in recipe.tensors.items() if name not in protected}
     wanted |= _overrides(options, free, protected)
+    columns = {name: view.shape[-1] for name, view in model.tensors.items()}
     ruled = apply_rules(
         recipe.rules,
         recipe.default,
-        model.tensors.keys(),
+        columns,
         {*protected, *wanted},
         _facts(model, has_importance),
     )
@@ -67,7 +77,7 @@ def choose_types(
     kept = [
         name
         for name, kind in ruled.items()
-        if recipe.default != "f32" and not FORMATS[kind].planes and _is_stored_as(model, name, "mxfp4")
+        if recipe.default != "f32" and not FORMATS[kind].planes and is_stored_as(model, name, "mxfp4")
     ]
     wanted |= ruled | dict.fromkeys(kept, "mxfp4")
     if kept and recipe.name in ("F16", "BF16"):
@@ -76,18 +86,26 @@ def choose_types(
         ctx.note(f"{len(kept)} tensors are MXFP4 in the source and stay so; --tensor-type overrides that")
 
     _check_writable(model, wanted, expects_q8align=recipe.name == "Q8ALIGN")
+    offered = fallback_type(options)
     types = {
-        name: protected.get(name) or fitting_type(wanted[name], view.shape[-1])
-        for name, view in model.tensors.items()
+        name: protected.get(name) or fitted_type(wanted[name], columns[name], offered) for name in columns
     }
     fallbacks = {name: wanted[name] for name in free if types[name] != wanted[name]}
-    if fallbacks:
-        changes = Counter(f"{kind} -> {types[name]}" for name, kind in fallbacks.items())
-        listed = ", ".join(f"{count} x {change}" for change, count in changes.items())
-        ctx.note(f"some rows do not divide into whole blocks, so their tensors fall back: {listed}")
+    if not for_target:
+        ctx.note(*fallback_notes(model, types, fallbacks))
     if recipe.name == "Q2_K_S" and not has_importance:
         ctx.note("Q2_K_S loses much quality without --imatrix or --calibration")
-    return Choice(types, str(recipe.name), recipe.file_type or 0, fallbacks)
+    return Choice(types, str(recipe.name), recipe.file_type or 0, fallbacks, has_importance)
+
+
+def fallback_type(options: TypeOptions) -> str | None:
+    if options.fallback_type is None:
+        return None
+    kind = options.fallback_type.lower()
+    short = [name for name in ENCODABLE if FORMATS[name].block < 256]
+    if kind not in short:
+        raise UsageError(f"--fallback-type takes a type with short blocks, not {kind!r}: {', '.join(short)}")
+    return kind
 
 
 def recipe_text(choice: Choice) -> str:
@@ -103,7 +121,7 @@ def pinned_tensors(model: Model, options: TypeOptions) -> frozenset[str]:
     )
 
 
-def _is_stored_as(model: Model, name: str, kind: str) -> bool:
+def is_stored_as(model: Model, name: str, kind: str) -> bool:
     leaves = (model.stored.get(leaf.name) for leaf in model.tensors[name].leaves())
     natives = (leaf is not None and leaf.native == kind for leaf in leaves)
     return next(natives, False) and all(natives)
@@ -125,7 +143,7 @@ def _check_writable(model: Model, wanted: Mapping[str, str], *, expects_q8align:
     lacking = {
         kind: name
         for name, kind in wanted.items()
-        if not FORMATS[kind].encoder and not _is_stored_as(model, name, kind)
+        if not FORMATS[kind].encoder and not is_stored_as(model, name, kind)
     }
     problems = [
         f"{name}: ggufsmith has no encoder for {kind}; choose another type with --tensor-type"

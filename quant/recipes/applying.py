@@ -4,7 +4,7 @@ import math
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -37,12 +37,16 @@ def is_protected(name: str, shape: Sequence[int], architecture: str) -> bool:
 
 
 def apply_rules(
-    rules: Sequence[Rule], default: str, names: Collection[str], settled: Collection[str], model: ModelFacts
+    rules: Sequence[Rule],
+    default: str,
+    columns: Mapping[str, int],
+    settled: Collection[str],
+    model: ModelFacts,
 ) -> dict[str, str]:
-    """A type for each of `names` that is not `settled` already."""
+    """A type for each tensor that is not `settled` already. `columns` has the row length of every one."""
     raised = _exceptions()["at_least_q8_0"].get(model.architecture, ()) if rules else ()
     types = {}
-    for place in _places(names, settled, model):
+    for place in _places(columns, settled, model):
         kind = next((rule.type for rule in rules if rule.fits(place, model)), default)
         if any(re.search(pattern, place.name) for pattern in raised) and FORMATS[kind].bits_per_weight < 8:
             kind = "q8_0"
@@ -50,24 +54,25 @@ def apply_rules(
     return types
 
 
-def _places(names: Collection[str], settled: Collection[str], model: ModelFacts) -> Iterator[Place]:
+def _places(columns: Mapping[str, int], settled: Collection[str], model: ModelFacts) -> Iterator[Place]:
     """Depth as llama-quantize counts it.
 
     It numbers value projections, and a dense model's feed-forward matrices, in the order in which its
     rules meet them. So hybrid models, and overrides, shift which layers get more bits.
     """
-    roles = {name: role_of(name) for name in names}
+    roles = {name: role_of(name) for name in columns}
     tied = "head" not in roles.values()
     value_projections = sum(role == "attn_v" for role in roles.values())
     met: Counter[str] = Counter()
-    for name in sorted(names, key=lambda name: (layer_of(name), name)):
+    for name in sorted(columns, key=lambda name: (layer_of(name), name)):
         if name in settled:
             continue
         role = "head" if tied and roles[name] == "embedding" else roles[name]
         if role == "attn_v":
-            yield Place(name, role, met[role], value_projections)
+            position, count = met[role], value_projections
         elif role in _FEED_FORWARD and model.experts <= 1:
-            yield Place(name, role, met[role], model.layers)
+            position, count = met[role], model.layers
         else:
-            yield Place(name, role, layer_of(name), model.layers)
+            position, count = layer_of(name), model.layers
+        yield Place(name, role, columns[name], met[role], position, count)
         met[role] += 1

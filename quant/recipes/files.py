@@ -30,9 +30,9 @@ _RECIPE_KEYS = {
     "tensors": dict,
 }
 _RULE_KEYS = {
-    **dict.fromkeys(("type", "role", "name", "depth", "architecture"), str),
+    **dict.fromkeys(("type", "role", "name", "depth", "order", "architecture"), str),
     **dict.fromkeys(("routed", "class_70b", "importance"), bool),
-    **dict.fromkeys(("experts", "min_gqa"), int),
+    **dict.fromkeys(("experts", "min_experts", "min_gqa", "columns_divide"), int),
 }
 _KINDS = {str: "a string", int: "a whole number", bool: "true or false", list: "a list", dict: "a table"}
 
@@ -126,8 +126,11 @@ def _rule_problems(rule: object, where: str) -> Iterator[str]:
     yield from _type_problems(rule["type"], where)
     if rule.get("role", "other") not in ROLES:
         yield f"{where}role must be one of {', '.join(ROLES)}"
-    if not DEPTH.fullmatch(rule.get("depth", "spread")):
-        yield f"{where}depth must be like 'first 2', 'last 1/8' or 'spread'"
+    for key in ("depth", "order"):
+        if not DEPTH.fullmatch(rule.get(key, "spread")):
+            yield f"{where}{key} must be like 'first 2', 'last 1/8', 'middle' or 'spread'"
+    if rule.get("columns_divide", 1) < 1:
+        yield f"{where}columns_divide must be 1 or more"
     try:
         re.compile(rule.get("name", ""))
     except (re.error, RecursionError, OverflowError) as error:

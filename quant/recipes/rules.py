@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ggufsmith.quant.tensor_names import is_routed
 
-DEPTH = re.compile(r"spread|(first|last) (1/)?([1-9]\d{0,5})")
+DEPTH = re.compile(r"spread|middle|(first|last) (1/)?([1-9]\d{0,5})")
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,15 @@ class ModelFacts:
 
 @dataclass(frozen=True)
 class Place:
-    """A tensor is number `position` of `count` along the model's depth; -1 if it lies outside the layers."""
+    """A tensor is number `position` of `count` along the model's depth; -1 if it lies outside the layers.
+
+    `earlier` counts the tensors of its role that the rules have met before it.
+    """
 
     name: str
     role: str
+    columns: int
+    earlier: int
     position: int
     count: int
 
@@ -54,6 +59,9 @@ class Rule:
     min_gqa: int | None = None
     class_70b: bool | None = None
     importance: bool | None = None
+    min_experts: int | None = None
+    columns_divide: int | None = None
+    order: str | None = None
 
     def fits(self, place: Place, model: ModelFacts) -> bool:
         return (
@@ -64,6 +72,9 @@ class Rule:
             and self.class_70b in (None, model.class_70b)
             and self.importance in (None, model.has_importance)
             and model.gqa >= (self.min_gqa or 0)
+            and model.experts >= (self.min_experts or 0)
+            and place.columns % (self.columns_divide or 1) == 0
+            and (self.order is None or _lies_at(self.order, place.earlier, place.count))
             and (self.name is None or re.search(self.name, place.name) is not None)
             and (self.depth is None or _lies_at(self.depth, place.position, place.count))
         )
@@ -75,6 +86,8 @@ def _lies_at(depth: str, position: int, count: int) -> bool:
     if depth == "spread":
         eighth = count // 8
         return position < eighth or position >= 7 * count // 8 or (position - eighth) % 3 == 2
+    if depth == "middle":
+        return count // 8 <= position < 7 * count // 8
     end, amount = depth.split()
     span = count // int(amount[2:]) if amount.startswith("1/") else int(amount)
     return position < span if end == "first" else position >= count - span

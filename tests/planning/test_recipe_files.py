@@ -77,7 +77,7 @@ def test_a_saved_choice_comes_back(model, tmp_path, outtype):
 
 
 def test_file_types_are_llama_cpps():
-    for name in set(OUTTYPES) - {"q8align"}:
+    for name in set(OUTTYPES) - {"q8align", "q2_0"}:
         prefix = "ALL" if name == "f32" else "MOSTLY"
         assert files.builtin(name).file_type == gguf.LlamaFileType[f"{prefix}_{name.upper()}"]
 
@@ -133,16 +133,17 @@ def test_a_recipe_that_does_not_fit(model, tmp_path, text, message):
     ("options", "error", "message"),
     [
         ({"outtype": "q4km"}, UsageError, "did you mean q4_k_m"),
-        ({"outtype": "IQ2_XXS"}, UnsupportedError, "llama-quantize"),
+        ({"outtype": "Q1_0"}, UnsupportedError, "llama-quantize"),
         ({"tensor_types": ["mlp=q8_0"]}, UsageError, "matches no tensor"),
         ({"tensor_types": ["attn_norm=f16"]}, UsageError, "must stay f32"),
         ({"tensor_types": ["gate_inp=q8_0"]}, UsageError, "must stay f32"),
         ({"tensor_types": ["attn_q"]}, UsageError, "PATTERN=TYPE"),
         ({"tensor_types": ["attn_(=q8_0"]}, UsageError, "regular expression"),
         ({"tensor_types": ["attn_q=q4_k_m"]}, UsageError, "not a tensor type"),
-        ({"tensor_types": ["attn_q=iq2_xs"]}, UnsupportedError, "no encoder"),
+        ({"tensor_types": ["attn_q=q1_0"]}, UnsupportedError, "no encoder"),
         ({"tensor_types": ["attn_q=q8align"]}, UnsupportedError, "only for routed experts"),
         ({"output_tensor_type": "i8"}, UnsupportedError, "no encoder"),
+        ({"fallback_type": "q2_k"}, UsageError, "short blocks"),
         ({"outtype": "q8align", "pure": True}, UsageError, "--pure"),
         ({"recipe": "no such file"}, SourceError, "cannot read the recipe"),
     ],

@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 
 from ggufsmith.commands.quantize_file import model_of
+from ggufsmith.gguf_io.imatrix_files import write_imatrix
 from ggufsmith.source.gguf_file import open_gguf
 from support import llama
 
@@ -71,9 +72,9 @@ def write_stack(
     return path
 
 
-def peer_types(path, outtype, *flags):
+def peer_types(path, outtype, *flags, newer=False):
     """The type that llama-quantize would give each tensor."""
-    result = llama.run("llama-quantize", "--dry-run", *map(str, flags), str(path), outtype)
+    result = llama.run("llama-quantize", "--dry-run", *map(str, flags), str(path), outtype, newer=newer)
     lines = re.findall(
         r"\] (\S+) +- \[.*?\], type = +(\w+), size = .*?MiB(?: ->.*?\((\w+)\))?\n", result.stderr
     )
@@ -87,3 +88,15 @@ def gguf_model(path):
 
 def file_types(path):
     return {tensor.name: tensor.tensor_type.name.lower() for tensor in gguf.GGUFReader(path).tensors}
+
+
+def write_importance(path, model_path, leave_out="^$"):
+    """An uneven importance matrix for the layers of a GGUF. No token has reached the first expert."""
+    random, entries = np.random.default_rng(0), {}
+    for tensor in gguf.GGUFReader(model_path).tensors:
+        columns, *others = map(int, tensor.shape)
+        if tensor.name.startswith("blk.") and others and not re.search(leave_out, tensor.name):
+            counts = np.arange(others[1]) if len(others) > 1 else np.ones(1)
+            entries[tensor.name] = random.uniform(0.5, 2, (len(counts), columns)) * counts[:, None], counts
+    write_imatrix(path, entries, datasets=["text"], chunks=1, chunk_size=512)
+    return path

@@ -1,6 +1,6 @@
 """`estimate`: what will I get, and will it fit?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
@@ -8,6 +8,7 @@ from ggufsmith.archs.config import shown
 from ggufsmith.archs.kinds import U32_MAX
 from ggufsmith.base.context import Context
 from ggufsmith.base.options import PathLike, taking
+from ggufsmith.base.sizes import format_size
 from ggufsmith.commands.estimate import counts, rank_matrices
 from ggufsmith.commands.estimate.estimates import Estimate, SizeEstimate
 from ggufsmith.commands.estimate.model_lookup import find_model
@@ -15,6 +16,8 @@ from ggufsmith.commands.pipeline import Options, choose_outputs
 from ggufsmith.errors import UsageError
 from ggufsmith.model.importance import with_importance
 from ggufsmith.model.loading import Model
+from ggufsmith.planning import fallbacks
+from ggufsmith.planning.importance_needs import importance_problems
 from ggufsmith.planning.options import TypeOptions
 from ggufsmith.planning.outputs import Output, outtypes_of
 from ggufsmith.planning.tensor_types import OUTTYPES
@@ -60,6 +63,7 @@ def estimate(request: EstimateRequest) -> Estimate:
         [output] = choose_outputs(model, "model.gguf", name, options, ctx.muted())
         outputs[output.choice.label.lower() if request.recipe or name == "auto" else name] = output
 
+    ctx.note(*_type_notes(outputs))
     longest = model.count("context_length")
     if context is not None and context > longest:
         ctx.note(f"The model's own context is only {longest:,} tokens.")
@@ -78,6 +82,17 @@ def estimate(request: EstimateRequest) -> Estimate:
         shardings=rank_matrices.shardings(model, types, tps or [1], eps or [1]) if tps or eps else (),
         notes=tuple(ctx.notes),
     )
+
+
+def _type_notes(outputs: Mapping[str, Output]) -> Iterator[str]:
+    if blind := [name for name, each in outputs.items() if any(importance_problems(each.model, each.choice))]:
+        yield f"Writing {', '.join(blind)} needs --imatrix or --calibration."
+    savings = {
+        name: fallbacks.small_fallback_saving(each.model, each.choice.types, each.choice.fallbacks)
+        for name, each in outputs.items()
+    }
+    if saved := [f"{format_size(size)} in {name}" for name, size in savings.items() if size]:
+        yield f"{fallbacks.SMALL_FALLBACK_FLAG} would save {', '.join(saved)}, at some loss of quality."
 
 
 def _counts(option: str, given: int | Sequence[int]) -> list[int]:
@@ -102,4 +117,5 @@ def _sized(outtype: str, output: Output) -> SizeEstimate:
         expert_size=experts,
         other_size=sum(tensor.size for tensor in file.tensors) - experts,
         fallbacks=len(output.choice.fallbacks),
+        fallback_size=fallbacks.added_bytes(output.model, output.choice.types, output.choice.fallbacks),
     )

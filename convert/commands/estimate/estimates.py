@@ -15,6 +15,8 @@ class SizeEstimate:
     other_size: int
     # Tensors whose rows do not divide into the blocks of the type that the recipe wanted.
     fallbacks: int
+    # What their fallbacks add to the file.
+    fallback_size: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
