@@ -65,6 +65,8 @@ class Builder(Block):
         self.cuts: dict[str, Cut] = {}
         self.keep_f32: set[str] = set()
         self.notes: list[str] = []
+        # What this one model has that llama.cpp build 9222 cannot load, such as "a shared indexer".
+        self.needs_newer_build: list[str] = []
         self.stored_tie: tuple[str, str] | None = None
 
     @property

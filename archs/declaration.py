@@ -51,6 +51,8 @@ class Architecture:
     inputs_first: Literal["layers", "experts"] | None = None
     # Parts of published tensor names, each with its spelling in a live model, which adapters use.
     live_names: Mapping[str, str] = field(default_factory=dict)
+    # Whether llama.cpp build 9222 lacks the architecture.
+    newer_build: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Declared:
     # The source names of (head, embedding), if the config ties them and both are stored. transformers then
     # ties them only if they are equal, so the head is kept. Whoever finds them equal may declare without it.
     stored_tie: tuple[str, str] | None = None
+    needs_newer_build: tuple[str, ...] = ()
 
 
 def architecture(
@@ -89,6 +92,7 @@ def architecture(
     key_defaults: Mapping[str, Any] | None = None,
     inputs_first: Literal["layers", "experts"] | None = None,
     live_names: Mapping[str, str] | None = None,
+    newer_build: bool = False,
 ) -> Callable[[Describe], Architecture]:
     """Makes an architecture of a function that describes its tensors.
 
@@ -112,6 +116,7 @@ def architecture(
             key_defaults or {},
             inputs_first,
             live_names or {},
+            newer_build,
         )
 
     return decorate
@@ -169,6 +174,8 @@ def declare(
     is_projector = architecture.file_kind == "projector"
     wrappers = (f"model.{architecture.body}.",) if is_projector else TEXT_MODEL_WRAPPERS
     m = Builder(TensorUsage(shapes, architecture.body, wrappers), keys, fuse_gate_up=fuse_gate_up, mtp=mtp)
+    if architecture.newer_build:
+        m.needs_newer_build.append(f"the architecture {architecture.name}")
     architecture.describe(h, m)
     m.drop(r"(.*\.)?rotary_emb(_local)?\.(original_)?inv_freq$", "llama.cpp computes the rotary frequencies")
     if is_projector:
@@ -198,4 +205,5 @@ def declare(
         keep_f32=m.keep_f32,
         cuts=m.cuts,
         stored_tie=m.stored_tie,
+        needs_newer_build=tuple(m.needs_newer_build),
     )

@@ -63,6 +63,8 @@ class Format:
     rows_per_line: int = 1
     # The keys that a file must have if it holds this type.
     metadata: Mapping[str, str | int] = field(default_factory=dict)
+    # Whether llama.cpp build 9222 lacks it.
+    newer_build: bool = False
 
     @property
     def bits_per_weight(self) -> float:

@@ -21,6 +21,7 @@ from ggufsmith.base.options import OptionGroup, PathLike
 from ggufsmith.errors import GgufsmithError, SourceError
 from ggufsmith.gguf_io.header import MetaValue
 from ggufsmith.model import card
+from ggufsmith.model.build_needs import build_notes
 from ggufsmith.quant.recipes.applying import is_protected
 from ggufsmith.source.checkpoint import Checkpoint, SourceOptions, open_checkpoint
 from ggufsmith.source.stored import Stored
@@ -162,6 +163,7 @@ def load_model(
     keys["general.type"] = GENERAL_TYPES.get(declared.file_kind, "model")
     keys.update(vocabulary(declared))
     keep_name_loadable(keys, ctx)
+    ctx.note(*build_notes(keys, declared=declared.needs_newer_build))
     return Model(
         declared.architecture,
         keys,

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ggufsmith import __version__
 from ggufsmith.archs.view import Source, View
 from ggufsmith.base.context import Context
+from ggufsmith.model.build_needs import build_notes
 from ggufsmith.model.importance import Importance
 from ggufsmith.model.loading import Model
 from ggufsmith.planning.block_copies import as_blocks
@@ -60,6 +61,7 @@ def plan_work(outputs: Sequence[Output], importance: Importance | None, ctx: Con
         big_endian=outputs[0].layout.bigendian,
     )
     for output in outputs:
+        ctx.note(*build_notes(output.model.metadata, types=output.choice.types.values()))
         if output.choice.fallbacks and not output.layout.is_sharded:
             bits = 8 * output.size / model.parameters
             ctx.note(f"With its fallbacks, {output.choice.label} takes {bits:.2f} bits per weight.")

@@ -31,7 +31,7 @@ def vocabulary_metadata(
 ) -> dict[str, Any]:
     """The `tokenizer.*` keys, with a token for each of the embedding's `vocab_size` rows."""
     if pre_tokenizer is not None:
-        check_override(pre_tokenizer, ctx)
+        check_override(pre_tokenizer)
     settings = Settings(files, config, family, pre_tokenizer, ctx)
     vocabulary = read_vocabulary(settings)
     kind = KINDS[vocabulary.model]

@@ -4,7 +4,6 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from ggufsmith.base.context import Context
 from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.vocab.merges import unreachable_tokens
 from ggufsmith.vocab.pre_tokenizer_table import (
@@ -40,11 +39,9 @@ def pre_tokenizer_named(name: str) -> PreTokenizer | None:
     return next((pre_tokenizer for pre_tokenizer in PRE_TOKENIZERS if name in pre_tokenizer.names), None)
 
 
-def check_override(name: str, ctx: Context) -> None:
+def check_override(name: str) -> None:
     """Refuses a name with which the file would not load."""
-    if name in LATER_NAMES:
-        ctx.note(f"The pre-tokenizer {name!r} needs a llama.cpp newer than build 9222.")
-    elif name not in OTHER_NAMES and pre_tokenizer_named(name) is None:
+    if name not in (*OTHER_NAMES, *LATER_NAMES) and pre_tokenizer_named(name) is None:
         from difflib import get_close_matches
 
         known = [

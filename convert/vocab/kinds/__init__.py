@@ -17,6 +17,7 @@ class Kind(NamedTuple):
     default_eos: int  # the token on which llama.cpp stops where the file names none
     keys: Callable[[Vocabulary, Settings], dict[str, Any]]  # those that only this kind has
     restore: Callable[[Mapping[str, Any], StoredTokens], Restored]
+    newer_build: bool = False  # whether llama.cpp build 9222 lacks it
 
 
 KINDS = {
