@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
@@ -151,10 +152,22 @@ def _why_not(classes: list[str], model_types: list[str]) -> str:
             return f"{name} is refused, because its file would load and give wrong results: {why}"
     known = list(architectures())
     same_type = [one.classes[0] for one in known if set(model_types).intersection(one.model_types)]
-    names = {n.lower(): n for one in known for n in (one.classes if classes else one.model_types)}
-    nearest = same_type or [names[n] for n in difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)]
+    names = {
+        _family_in(n): n
+        for one in reversed(known)
+        for n in (one.classes if classes else one.model_types)[::-1]
+    }
+    # Another version of a family is another model, and no slip of the pen.
+    alike = [n for n in names if re.findall(r"\d", n) == re.findall(r"\d", _family_in(name))]
+    nearest = same_type or [names[n] for n in difflib.get_close_matches(_family_in(name), alike, 1, 0.85)]
     hint = f" The nearest is {nearest[0]}." if nearest else ""
     return (
         f"config.json: the architecture {name!r} is not supported.{hint} "
-        "--print-supported-models lists them all, and a plug-in can add one"
+        "If llama.cpp runs it, write a bf16 file with llama.cpp's own convert_hf_to_gguf.py, and give that "
+        "to `ggufsmith quantize`. --print-supported-models lists ours, and a plug-in can add one"
     )
+
+
+def _family_in(name: str) -> str:
+    """Without the ending that unrelated classes share."""
+    return re.sub(r"(For[A-Z]\w*|(LMHead)?Model)$|_", "", name).lower()

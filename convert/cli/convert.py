@@ -53,7 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--device", default="cpu", help="where the layers run: cpu or cuda")
     add("--target-size", metavar="SIZE", help="choose tensor types to fit, such as 780MB")
-    add("--target-bpw", type=float, metavar="BITS", help="the same in bits per weight, such as 4.5")
+    add(
+        "--target-bpw",
+        type=float,
+        metavar="BITS",
+        help="the same in bits per weight, header included, such as 4.5",
+    )
 
     add = parser.add_argument_group("output").add_argument
     add("--model-name", metavar="NAME", help="the value of general.name")
@@ -89,5 +94,7 @@ def run(args: argparse.Namespace) -> int:
     from ggufsmith.commands import convert
 
     outcome = shared_flags.call(convert.plan if args.dry_run else convert.convert, args)
-    reports.report(outcome, tensors=args.dry_run or args.verbose, verified=args.verify)
+    # Calibration adds to the metadata, and under a size target it chooses the types.
+    exact = not args.dry_run or args.calibration is None
+    reports.report(outcome, tensors=args.dry_run or args.verbose, verified=args.verify, exact=exact)
     return 0

@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _say_value(found: Inspection, key: str) -> None:
     if key not in found.metadata:
-        near = difflib.get_close_matches(key, found.metadata, n=1)
+        near = [known for known in found.metadata if known.endswith(f".{key.partition('.')[2] or key}")]
+        near += difflib.get_close_matches(key, found.metadata, n=1, cutoff=0.9)
         raise UsageError(f"{found.paths[0]} has no key {key!r}." + (f" Try {near[0]}." if near else ""))
     value = found.metadata[key]
     if not isinstance(value, str):
@@ -120,7 +121,7 @@ def _headline(found: Inspection) -> str:
         console.printable(found.architecture or "no architecture", keep=""),
         f"{len(found.tensors)} tensors",
         f"{found.parameters:,} parameters",
-        f"{found.bits_per_weight:.2f} bits a weight",
+        f"{found.bits_per_weight:.2f} bits per weight",
         console.size(found.size) + (f" in {len(found.paths)} files" if len(found.paths) > 1 else ""),
         *(["big-endian"] if found.big_endian else []),
     ]

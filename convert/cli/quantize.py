@@ -6,7 +6,7 @@ from pathlib import Path
 from ggufsmith.cli import reports, shared_flags
 from ggufsmith.errors import UnsupportedError, UsageError
 
-_OVERRIDE_TYPES = {"int": "u32", "float": "f32", "bool": "bool", "str": "str"}
+_OVERRIDE_TYPES = ("int", "float", "bool", "str")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +79,7 @@ def _override(text: str) -> tuple[str, str]:
     kind, colon, value = typed.partition(":")
     if not colon or kind not in _OVERRIDE_TYPES:
         raise UsageError(f"--override-kv takes KEY=TYPE:VALUE, such as general.name=str:Mine, not {text!r}.")
-    return f"{key}:{_OVERRIDE_TYPES[kind]}", value
+    return f"{key}:{kind}", value
 
 
 def _words(path: str) -> list[str]:

@@ -1,22 +1,23 @@
 """What a command says about a plan or a finished conversion."""
 
 from ggufsmith.cli import console
-from ggufsmith.planning.plans import Plan, PlannedTensor, Result
+from ggufsmith.planning.plans import Plan, PlannedTensor, Result, bits_per_weight
 
 
-def report(outcome: Plan, *, tensors: bool, verified: bool = False) -> None:
-    """The notes are left out: they have been shown as they arose."""
+def report(outcome: Plan, *, tensors: bool, verified: bool = False, exact: bool = True) -> None:
+    """The notes are left out: they have been shown as they arose. `exact` is whether a plan's sizes are."""
     for file in outcome.files:
         if tensors and file.tensors:
             console.say(console.table(("tensor", "shape", "type", "bytes"), map(_row, file.tensors)))
-        size = (
-            f"{console.size(file.size)}, {file.bits_per_weight:.2f} bits per weight"
-            if file.tensors
-            else console.size(file.size)
-        )
-        summary = f"{outcome.architecture} {file.outtype}, {len(file.tensors)} tensors, {size}"
+        summary = f"{outcome.architecture} {file.outtype}, {len(file.tensors)} tensors, "
+        summary += _size(file.size, exact)
+        # The files of one type are one model, which has one figure.
+        model = [each for each in outcome.files if each.outtype == file.outtype]
+        if file is model[-1] and (held := [tensor for each in model for tensor in each.tensors]):
+            summary += f", {'' if exact else 'about '}{bits_per_weight(held):.2f} bits per weight"
+            summary += f" over its {len(model)} files" * (len(model) > 1)
         if not isinstance(outcome, Result):
-            console.say(f"Would write {file.path}: {summary}, exactly {file.size} bytes")
+            console.say(f"Would write {file.path}: {summary}{_bytes(file.size, exact)}")
         elif file is outcome.files[-1]:
             console.say(
                 f"Wrote {file.path}: {summary}, in {outcome.seconds:.1f} s{_remarks(outcome, verified)}"
@@ -28,8 +29,16 @@ def report(outcome: Plan, *, tensors: bool, verified: bool = False) -> None:
             console.say(f"Saved the choice of types in {recipe}, for --recipe")
     elif len(outcome.files) > 1:
         console.say(
-            f"In all {len(outcome.files)} files, {console.size(outcome.size)}, exactly {outcome.size} bytes"
+            f"In all {len(outcome.files)} files, {_size(outcome.size, exact)}{_bytes(outcome.size, exact)}"
         )
+
+
+def _size(size: int, exact: bool) -> str:
+    return console.size(size) if exact else f"about {console.size(size)}"
+
+
+def _bytes(size: int, exact: bool) -> str:
+    return f", exactly {size} bytes" if exact else ""
 
 
 def _row(tensor: PlannedTensor) -> tuple[str, str, str, int]:

@@ -1,6 +1,7 @@
 """What a conversion will write, and what it wrote."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,11 @@ class PlannedTensor:
         return math.prod(self.shape)
 
 
+def bits_per_weight(tensors: Sequence[PlannedTensor]) -> float:
+    """As llama.cpp counts them: without the header and its vocabulary."""
+    return 8 * sum(tensor.size for tensor in tensors) / max(sum(tensor.parameters for tensor in tensors), 1)
+
+
 @dataclass(frozen=True)
 class PlannedFile:
     """One file on disk: a whole model, one split of it, or one rank's share. `size` is exact."""
@@ -32,8 +38,7 @@ class PlannedFile:
 
     @property
     def bits_per_weight(self) -> float:
-        parameters = sum(tensor.parameters for tensor in self.tensors)
-        return 8 * sum(tensor.size for tensor in self.tensors) / max(parameters, 1)
+        return bits_per_weight(self.tensors)
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ FILES = {
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode(),
     "commas.csv": as_csv().encode(),
     "semicolons.csv": as_csv(delimiter=";").encode("utf-8-sig"),
+    "spaced.csv": as_csv(quoting=csv.QUOTE_ALL).replace('","', '", "').encode(),
     "tabs.tsv": as_csv(delimiter="\t").encode("utf-16"),
     "rows.parquet": as_parquet(),
     "rows.arrow": as_arrow(),

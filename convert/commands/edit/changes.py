@@ -101,9 +101,11 @@ def _value(metadata: Metadata, key: str, stated_type: str, given: Any, ctx: Cont
     if not re.fullmatch(r"[!-~]+", key):
         raise ValueError("a key is printable ASCII without spaces, like general.name")
     required = coercion.required_type(key)
+    own = required or (type_name(metadata[key]) if key in metadata else None)
+    stated_type = coercion.with_width(stated_type, own, given)
     if stated_type and required and stated_type != required:
         raise ValueError(f"llama.cpp reads it as {required}, not as {stated_type}")
-    type = stated_type or required or (type_name(metadata[key]) if key in metadata else None)
+    type = stated_type or own
     if type is None:
         type = _type_of_new_key(metadata, key, given, ctx)
     if _TOKEN_ID.fullmatch(key):

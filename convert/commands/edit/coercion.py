@@ -1,5 +1,6 @@
 """Turns a value as a user gives it into one of the type that its key must have."""
 
+import contextlib
 import json
 import math
 import re
@@ -34,6 +35,22 @@ _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 
 def required_type(key: str) -> str | None:
     return next((type for pattern, type in _KNOWN_TYPES if re.fullmatch(pattern, key)), None)
+
+
+def with_width(stated: str, own: str | None, value: Any) -> str:
+    """llama-quantize's `int` and `float` have no width: they take the key's own, or one that fits."""
+    kinds = {"int": "iu", "float": "f"}.get(stated)
+    if kinds is None:
+        return stated
+    if own in DTYPES and DTYPES[own].kind in kinds:
+        return own
+    if stated == "float":
+        return "f32"
+    for type in ("u32", "i32", "u64"):
+        with contextlib.suppress(ValueError):
+            _scalar(value, type)
+            return type
+    return "i64"
 
 
 def natural_type(value: Any) -> str:

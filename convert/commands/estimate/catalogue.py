@@ -29,7 +29,14 @@ def find(name: str) -> KnownModel | None:
 
 
 def nearest(name: str) -> KnownModel | None:
-    close = difflib.get_close_matches(_key(name), _by_key(), 1, cutoff=0.7)
+    """One that the name shortens or extends, or else a like name. Another size or version is no slip."""
+    key = _key(name)
+    if len(begun := {each.name: each for known, each in _by_key().items() if known.startswith(key)}) == 1:
+        return begun.popitem()[1]
+    alike = [known for known in _by_key() if re.findall(r"\d+", known)[:1] == re.findall(r"\d+", key)[:1]]
+    close = [known for known in alike if key.startswith(known)] or difflib.get_close_matches(
+        key, alike, 1, 0.75
+    )
     return _by_key()[close[0]] if close else None
 
 

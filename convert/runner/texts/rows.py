@@ -156,7 +156,9 @@ def _row(window: Window, where: str) -> Rows:
 def find_header(start: str, rows: int = _TITLE_ROWS) -> tuple[str, int] | None:
     """The delimiter and the line of a header that names a field which we know."""
     for number, line in enumerate(start[:PIECE].split("\n")[:rows]):
-        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in _DELIMITERS}
+        splits = {
+            mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS
+        }
         for mark in sorted(splits, key=lambda mark: -len(splits[mark])):
             if _are_names(splits[mark]) and not KNOWN_FIELDS.isdisjoint(map(field_name, splits[mark])):
                 return mark, number
@@ -179,7 +181,8 @@ def csv_rows(window: Window, delimiter: str, ctx: Context) -> Rows:
     else:
         first = window.text.lstrip().partition("\n")[0]
         delimiter = max(delimiter + _DELIMITERS, key=first.count) if _is_table(first) else delimiter
-    rows = _cells(window, delimiter)
+    header = window.text.lstrip().partition("\n")[0]
+    rows = _cells(window, delimiter, spaced=f"{delimiter} " in header and bool(found))
     names, where = next(rows, ([], ""))
     if not found and len(names) == 1:
         # Its first row may be a header or a text, so it is kept.
@@ -207,7 +210,7 @@ def _is_table(line: str) -> bool:
     return _are_names(re.split(f"[{_DELIMITERS}]", line))
 
 
-def _cells(window: Window, delimiter: str) -> Iterator[tuple[list[str], str]]:
+def _cells(window: Window, delimiter: str, *, spaced: bool) -> Iterator[tuple[list[str], str]]:
     room = LONGEST_RECORD
 
     def lines() -> Iterator[str]:
@@ -218,7 +221,7 @@ def _cells(window: Window, delimiter: str) -> Iterator[tuple[list[str], str]]:
 
     where = window.where
     with reported_as(SourceError, csv.Error, about=f"{window.name} is not CSV"):
-        for cells in csv.reader(lines(), delimiter=delimiter):
+        for cells in csv.reader(lines(), delimiter=delimiter, skipinitialspace=spaced):
             if any(cell.strip() for cell in cells):
                 yield cells, where
             if not room:

@@ -94,7 +94,7 @@ class Shapes:
             self._note_unused(fields, record.text if isinstance(record, Document) else "")
             yield record
             return
-        worded = [key for key in fields if not _LABELS.fullmatch(key) and any(strings_in(fields[key]))]
+        worded = [key for key in fields if not _is_label(key, fields[key]) and any(strings_in(fields[key]))]
         if len(worded) > 1:
             worded = [key for key in worded if any(map(_is_prose, strings_in(fields[key])))] or worded
         # Only a row whose text is empty has none of its usual fields.
@@ -179,7 +179,7 @@ class Shapes:
         speaker = next((fields.pop(key) for key in _SPEAKERS if key in fields), None)
         if not isinstance(speaker, str):
             raise SourceError(f'{where} has a message with no "role"')
-        role = _ROLES.get(speaker.lower(), speaker.lower())
+        role = _ROLES.get(field_name(speaker), field_name(speaker))
         content = self._flattened(next((fields.pop(key) for key in _SPEECH if key in fields), ""))
         calls = _decoded(fields.pop("tool_calls", None) or fields.pop("function_call", None))
         if role in ("function_call", "tool_call"):
@@ -209,7 +209,7 @@ class Shapes:
 
     def _note_unused(self, fields: Mapping[str, Any], used: str = "") -> None:
         for key, value in fields.items():
-            if not _LABELS.fullmatch(str(key)) and any(
+            if not _is_label(key, value) and any(
                 _LETTER.search(text) and text.strip() not in used for text in strings_in(value)
             ):
                 self.ctx.note(f'{self.name}: the words in the field "{key}" are not used')
@@ -220,6 +220,12 @@ def _is_given(value: Any) -> bool:
     if isinstance(value, str | list | tuple | dict):
         return bool(value)
     return value is not None and not (isinstance(value, float) and value != value)
+
+
+def _is_label(key: object, value: Any) -> bool:
+    """An id, a date or the like, which nobody misses."""
+    is_short = all(len(text.split(maxsplit=3)) <= 3 for text in strings_in(value))
+    return is_short and bool(_LABELS.fullmatch(str(key)))
 
 
 def _is_speech(value: Any) -> bool:

@@ -209,7 +209,7 @@ def _rows_in(window: rows.Window, suffix: str, ctx: Context) -> rows.Rows | None
     if suffix in _JSON or rows.looks_like_json(window, any_fields=not suffix):
         return rows.json_rows(window)
     header = None if suffix else rows.find_header(window.text, rows=1)
-    if header and re.search(rf"\S{re.escape(header[0])}\S", window.text.partition("\n")[0]):
+    if header and re.search(rf'\S{re.escape(header[0])}(\S| ")', window.text.partition("\n")[0]):
         return rows.csv_rows(window, header[0], ctx)
     return None
 
