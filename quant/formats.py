@@ -13,7 +13,7 @@ from ggufsmith.errors import UsageError
 from ggufsmith.quant.feedback.grids import NEAR, WIDE, Grid, signed, with_offset
 
 # The families of types among which a size target chooses.
-NARROW, K_QUANTS, IQ4 = "narrow", "k-quants", "iq4"
+NARROW, K_QUANTS, IQ4, CODEBOOKS = "narrow", "k-quants", "iq4", "codebooks"
 # Half the spacing of the smallest f16 numbers.
 F16_GRAIN = 2.0**-25
 
@@ -110,49 +110,55 @@ _RECORDS = (
         "q2_k", 10, 256, 84, "pack", uses_importance=True, fallback="q4_0",
         levels=Levels(1.8, 16, 4 * 15),
         grid=Grid(16, 0, 3, with_offset(0.08, range(-4, 1), NEAR, 0.15), (0, 15), 0.9),
-        gaussian_error=10.7, offered_in=(K_QUANTS, IQ4),
+        gaussian_error=10.7, offered_in=(K_QUANTS, IQ4, CODEBOOKS),
     ),
     Format(
         "q3_k", 11, 256, 110, "pack", uses_importance=True, fallback="q4_0",
         levels=Levels(4, 16, 4 * 32, even=True),
         grid=Grid(16, -4, 3, signed(0.04, range(-5, 5), range(2, 8), refine=False), (-32, 31), 1.04),
-        gaussian_error=3.2, offered_in=(K_QUANTS, IQ4),
+        gaussian_error=3.2, offered_in=(K_QUANTS, IQ4, CODEBOOKS),
     ),
     Format(
         "q4_k", 12, 256, 144, "pack", uses_importance=True, fallback="q5_0",
         levels=Levels(7.5, 32, 16 * 63),
         grid=Grid(32, 0, 15, with_offset(0.022, range(-4, 3), WIDE, 0.2), (0, 63), 1.03),
-        gaussian_error=0.75, offered_in=(K_QUANTS, IQ4),
+        gaussian_error=0.75, offered_in=(K_QUANTS, IQ4, CODEBOOKS),
     ),
     Format(
         "q5_k", 13, 256, 176, "pack", uses_importance=True, fallback="q5_1",
         levels=Levels(15.5, 32, 32 * 63),
         grid=Grid(32, 0, 31, with_offset(0.011, range(-2, 4), WIDE, 0.2), (0, 63), 1.04),
-        gaussian_error=0.18, offered_in=(K_QUANTS, IQ4),
+        gaussian_error=0.18, offered_in=(K_QUANTS, IQ4, CODEBOOKS),
     ),
     Format(
         "q6_k", 14, 256, 210, "pack", uses_importance=True, fallback="q8_0",
         levels=Levels(32, 16, 32 * 128, even=True),
         grid=Grid(16, -32, 31, signed(0.004, range(-1, 15), range(3, 11), refine=False), (-128, 127), 1.08),
-        gaussian_error=0.043, offered_in=(K_QUANTS, IQ4),
+        gaussian_error=0.043, offered_in=(K_QUANTS, IQ4, CODEBOOKS),
     ),
     Format(
         "q8_0", 8, 32, 34, "pack",
         levels=Levels(127, 32, 127),
         grid=Grid(32, -127, 127, signed(0.002, range(8), refine=False)),
-        gaussian_error=0.0038, offered_in=(NARROW, K_QUANTS, IQ4), family=NARROW,
+        gaussian_error=0.0038, offered_in=(NARROW, K_QUANTS, IQ4, CODEBOOKS), family=NARROW,
     ),
     Format(
         "iq4_xs", 23, 256, 136, "pack", uses_importance=True, fallback="iq4_nl",
         levels=Levels(8, 32, 127 * 32),
         grid=Grid(32, -127, 113, signed(0.022, range(-4, 7), range(1, 8), refine=False), (-32, 31), 1.1),
-        gaussian_error=0.85, offered_in=(IQ4,), family=IQ4,
+        gaussian_error=0.85, offered_in=(IQ4, CODEBOOKS), family=IQ4,
     ),
     Format(
         "iq4_nl", 20, 32, 18, "pack", uses_importance=True,
         levels=Levels(8, 32, 127),
         grid=Grid(32, -127, 113, signed(0.022, range(-5, 9), range(2, 10))),
-        gaussian_error=0.82, offered_in=(IQ4,), family=IQ4,
+        gaussian_error=0.82, offered_in=(IQ4, CODEBOOKS), family=IQ4,
+    ),
+    Format(
+        "q2_0", 42, 64, 18, "pack", uses_importance=True, fallback="q4_0",
+        levels=Levels(1.5, 64, 2),
+        grid=Grid(64, -1, 2, signed(0.08, range(-6, 2), range(-5, 1))),
+        gaussian_error=18.2, newer_build=True,
     ),
     Format("mxfp4", 39, 32, 17, "pack", uses_importance=True, levels=Levels(4.5, 32, 0)),
     Format("tq1_0", 34, 256, 54, "gguf", levels=Levels(0.7, 256, 1), family=None),
@@ -176,7 +182,6 @@ _RECORDS = (
     Format("iq3_xxs", 18, 256, 98),
     Format("iq3_s", 21, 256, 110),
     Format("q1_0", 41, 128, 18),
-    Format("q2_0", 42, 64, 18),
     Format("q8_1", 9, 32, 36),
     Format("q8_k", 15, 256, 292),
     Format("nvfp4", 40, 64, 36),
@@ -212,6 +217,8 @@ def members(family: str) -> tuple[str, ...]:
 
 def family_of(label: str) -> str | None:
     """The family that a size target draws on, for a type's or a recipe's name in lower case."""
+    if label.startswith(("iq1", "iq2", "iq3")):
+        return CODEBOOKS
     if label in FORMATS:
         return FORMATS[label].family
     return IQ4 if label.startswith(IQ4) else K_QUANTS

@@ -27,7 +27,7 @@ def layouts(a):
 def test_layout_in_memory_changes_nothing(type, path, monkeypatch):
     monkeypatch.setenv(codec.SIMD_VARIABLE, path)
     block = formats.FORMATS[type].block
-    widths = {1: (1, 7, 300), 32: (32, 96, 352), 256: (256, 512, 768)}[block]
+    widths = {1: (1, 7, 300), 32: (32, 96, 352), 64: (64, 192, 320), 256: (256, 512, 768)}[block]
     for rows, cols, dtype in zip((139, 19, 3), widths, ("bf16", "f32", "f16"), strict=True):
         stored, exact = packing.stored_as(
             packing.lifelike(rows if block < 256 else rows // 4 + 1, cols), dtype
@@ -67,7 +67,7 @@ def test_to_f32_takes_any_shape_and_keeps_nans(dtype):
 @pytest.mark.parametrize("type", IN_C)
 def test_compare_sums_each_run_of_32(type, path):
     stored, exact = packing.stored_as(
-        packing.lifelike(21, 512 if formats.FORMATS[type].block == 256 else 352), "f16"
+        packing.lifelike(21, {256: 512, 64: 320}.get(formats.FORMATS[type].block, 352)), "f16"
     )
     for src in (stored, np.asfortranarray(stored), np.pad(stored, ((0, 0), (0, 1)))[:, :-1]):
         _, decoded, sums = packing.on_path(path, src, type)

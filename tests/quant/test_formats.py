@@ -12,14 +12,13 @@ from support import packing
 
 
 def test_sizes_are_ggmls():
-    library = packing.ggml()
-    library.ggml_type_name.restype = ctypes.c_char_p
     for name, number in GGML_IDS.items():
-        # Later types are newer than the oldest llama.cpp that the tests run with.
-        if number <= 41:
-            assert library.ggml_type_name(number).decode().lower() == name
-            assert library.ggml_blck_size(number) == FORMATS[name].block
-            assert library.ggml_type_size(number) == FORMATS[name].block_bytes
+        # Build 9222 ends at this number.
+        library = packing.ggml(newer=number > 41)
+        library.ggml_type_name.restype = ctypes.c_char_p
+        assert library.ggml_type_name(number).decode().lower() == name
+        assert library.ggml_blck_size(number) == FORMATS[name].block
+        assert library.ggml_type_size(number) == FORMATS[name].block_bytes
 
 
 def test_sizes_are_ggufs():

@@ -12,7 +12,7 @@ from ggufsmith.quant.feedback import factoring
 from ggufsmith.quant.feedback.factoring import factor, typical
 from ggufsmith.quant.feedback.solver import solve
 from ggufsmith.quant.formats import FORMATS, GRIDS
-from support import native
+from support import native, packing
 
 pytestmark = pytest.mark.kernels
 COLUMNS = 512
@@ -32,7 +32,7 @@ WEIGHTS = 0.02 * np.random.default_rng(1).standard_normal((70, COLUMNS), np.floa
 
 
 def decoded(blocks, kind):
-    return gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind.upper()])
+    return packing.gguf_unpack(blocks, kind)
 
 
 def solved(weights, kind, hessian=HESSIAN, rows=None):

@@ -62,13 +62,16 @@ def gguf_pack(values, type):
 
 
 def gguf_unpack(blocks, type):
+    if formats.FORMATS[type].newer_build:
+        # gguf lacks these.
+        return ggml_unpack(blocks, type)
     with np.errstate(all="ignore"):
         return gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[type.upper()])
 
 
 @functools.cache
-def ggml():
-    programs = llama.program("llama-quantize").resolve().parent
+def ggml(newer=False):
+    programs = llama.program("llama-quantize", newer=newer).resolve().parent
     patterns = ("libggml-base.so*", "libggml-base*.dylib", "ggml-base.dll")
     found = [
         path for folder in (programs, programs.parent / "lib") for p in patterns for path in folder.glob(p)
@@ -84,15 +87,16 @@ def _pointer(array):
 def ggml_pack(values, type, importance=None):
     blocks = np.zeros((len(values), formats.row_bytes(type, values.shape[1])), np.uint8)
     counts = map(ctypes.c_int64, (0, *values.shape))
-    type_id = formats.FORMATS[type].ggml_id
-    ggml().ggml_quantize_chunk(type_id, _pointer(values), _pointer(blocks), *counts, _pointer(importance))
+    entry = formats.FORMATS[type]
+    quantize = ggml(entry.newer_build).ggml_quantize_chunk
+    quantize(entry.ggml_id, _pointer(values), _pointer(blocks), *counts, _pointer(importance))
     return blocks
 
 
 def ggml_unpack(blocks, type):
     blocks = np.ascontiguousarray(blocks)
     values = np.empty((len(blocks), formats.row_length(type, blocks.shape[1])), np.float32)
-    decode = getattr(ggml(), f"dequantize_row_{type.replace('_k', '_K')}")
+    decode = getattr(ggml(formats.FORMATS[type].newer_build), f"dequantize_row_{type.replace('_k', '_K')}")
     decode(_pointer(blocks), _pointer(values), ctypes.c_int64(values.size))
     return values
 

@@ -17,7 +17,7 @@ INLINE vf block_sum(vf half, vf share) {
 
 KERNEL vf best_paired_scale(const SubBlocks *s, const Search *search, vf share) {
     const vf low = vf_min(s->low, from_other_half(s->low)), high = vf_max(s->high, from_other_half(s->high));
-    const vf inverse = safe_inverse(extreme_of(low, high));
+    const vf extreme = extreme_of(low, high), inverse = safe_inverse(extreme);
     const int trials = trial_count(search, s);
     vf best_scale = vf_zero(), best_gain = vf_zero();
     /* Levels this coarse move when the scale is fitted, so a last trial rounds by the best scale so far. */
@@ -31,7 +31,8 @@ KERNEL vf best_paired_scale(const SubBlocks *s, const Search *search, vf share) 
         best_scale = vf_select(better, scale, best_scale);
         best_gain = vf_select(better, gain, best_gain);
     }
-    return best_scale;
+    /* Only the top level reaches a weight beyond f16. */
+    return vf_select(vf_less(vf_set(F16_LARGEST), vf_abs(best_scale)), vf_scale(extreme, 0.5f), best_scale);
 }
 
 KERNEL int encode_q2_0(const Run *run) {
