@@ -27,6 +27,7 @@ class Session:
         self.ids = load_tokens(settings.text, files, tokens=settings.tokens, context=context, ctx=ctx)
         self.skeleton = Skeleton(model, settings.device, multiply_roughly if hessians else multiply)
         require_memory(self.skeleton, self.ids.size, hessians=hessians)
+        model.download()
 
     def fingerprint(self, *more: object) -> str:
         """Changes with anything that results depend on, and every time for a source that cannot be told."""

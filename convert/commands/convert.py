@@ -41,13 +41,15 @@ def convert(request: ConvertRequest) -> Result:
 def plan(request: ConvertRequest) -> Plan:
     """What `convert` would write, with each tensor's type and each file's exact size. Nothing is written."""
     ctx = request.start()
-    return plan_outputs(*_load_and_choose(request, ctx), request, ctx)
+    return plan_outputs(*_load_and_choose(request, ctx, dry_run=True), request, ctx)
 
 
-def _load_and_choose(request: ConvertRequest, ctx: Context) -> tuple[list[Output], Importance | None]:
+def _load_and_choose(
+    request: ConvertRequest, ctx: Context, *, dry_run: bool = False
+) -> tuple[list[Output], Importance | None]:
     # A mistyped type must not wait for a download.
     outtypes_of(request.outtype)
     request.check_settings()
-    model = load_model(request.source, reading=request, options=request, ctx=ctx)
+    model = load_model(request.source, reading=request, options=request, ctx=ctx, dry_run=dry_run)
     model, importance = with_importance(model, request.imatrix, ctx)
     return choose_outputs(model, request.dest, request.outtype, request, ctx), importance

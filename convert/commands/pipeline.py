@@ -121,6 +121,10 @@ def write_outputs(
             outputs = calibrate_outputs(outputs, settings, options, folder, solve_map, ctx)
             outputs = [with_records(output, source, ctx) for output in outputs]
         plan, work = plan_work(outputs, importance, ctx)
+        if source.checkpoint and source.checkpoint.awaits_download():
+            source.download()
+            # The hub's cache may be on the same disk.
+            writer.check_room(targets, ())
         resumed = writer.write(work, fill, ctx)
         recipes = tuple(_save_recipe(output) for output in outputs if output.size_limit is not None)
         if settings:

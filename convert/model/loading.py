@@ -55,6 +55,11 @@ class Model:
     def parameters(self) -> int:
         return sum(view.size for view in self.tensors.values())
 
+    def download(self) -> None:
+        """Fetches a hub model's weights. Call it once all that can refuse the run has been checked."""
+        if self.checkpoint is not None:
+            self.checkpoint.download()
+
     def count(self, key: str, default: int = 0) -> int:
         """An integer of the architecture's metadata; the first layer's, if it is given layer by layer."""
         values = np.ravel(self.metadata.get(f"{self.architecture}.{key}", default))
@@ -104,6 +109,7 @@ def load_model(
     *,
     file_kind: FileKind | None = None,
     for_sizes: bool = False,
+    dry_run: bool = False,
 ) -> Model:
     """Reads a checkpoint's headers and small files, and raises all that is wrong with them together."""
     checkpoint = open_checkpoint(source, reading, ctx, weights=not options.vocab_only)
@@ -140,7 +146,16 @@ def load_model(
         # As in transformers, a stored head is tied only if it equals the embedding.
         head, embedding = declared.stored_tie
         settled = checkpoint.config
-        if same_values(checkpoint.tensors[head], checkpoint.tensors[embedding], glance=for_sizes):
+        glance = for_sizes or checkpoint.awaits_download()
+        is_tied = same_values(checkpoint.tensors[head], checkpoint.tensors[embedding], glance=glance)
+        if is_tied and glance and dry_run:
+            ctx.note(f"This plan takes {head} for a copy of {embedding}, as their first rows agree.")
+        elif is_tied and glance and not for_sizes:
+            # The rest needs the weights, which a faulty tokenizer must not have to wait for.
+            vocabulary(declared)
+            checkpoint.download()
+            is_tied = same_values(checkpoint.tensors[head], checkpoint.tensors[embedding])
+        if is_tied:
             del shapes[head]
         else:
             settled = untied(settled)

@@ -18,7 +18,7 @@ from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.source import live
 from ggufsmith.source.files import Files, MemoryFiles, WithTokenizer, read_bytes
 from ggufsmith.source.quantized.dispatch import decode_tensors
-from ggufsmith.source.repository import Folder, Repository, no_such_folder
+from ggufsmith.source.repository import ADDRESS, Folder, Repository, no_such_folder
 from ggufsmith.source.stored import Stored
 from ggufsmith.source.weights import WEIGHT_SUFFIXES, find_weights, refuse_lone_adapter
 from ggufsmith.source.wrappers import strip_wrappers
@@ -41,6 +41,15 @@ class Checkpoint:
     identity: str
     # The type that `auto` stands for.
     float_type: str
+    # Where its parts are. Until `download`, a hub's weights are read by range requests.
+    repositories: tuple[Repository, ...] = ()
+
+    def awaits_download(self) -> bool:
+        return any(repository.awaits_download() for repository in self.repositories)
+
+    def download(self) -> None:
+        for repository in self.repositories:
+            repository.download()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +60,7 @@ class SourceOptions(OptionGroup):
     tokenizer: Any = None
     lora: PathLike | None = None
     revision: str | None = None
-    # Read a hub model's weights by range requests, so that opening it fetches only their headers.
+    # Read a hub model's weights by range requests, and never store them.
     remote: bool = False
     pre_tokenizer: str | None = None
 
@@ -91,6 +100,7 @@ def open_checkpoint(source: Any, options: SourceOptions, ctx: Context, *, weight
         inputs=tuple(path for repository in opener.used for path in repository.inputs()),
         identity=opener.identity(parts.config) if parts.repository else "",
         float_type=float_type,
+        repositories=tuple(opener.used),
     )
 
 
@@ -122,8 +132,16 @@ class _Opener:
             if revision is not None:
                 raise UsageError(f"{text} is a folder, and a revision applies only to a hub id")
             found = Folder(Path(text))
+            if found.hub_id:
+                from ggufsmith.source.hub.gaps import check_snapshot_folder
+
+                check_snapshot_folder(found.hub_id, found.folder, self._ctx)
         elif os.path.exists(text):
             raise SourceError(f"{text} is a file; give the folder that holds the checkpoint")
+        elif ADDRESS.match(text):
+            from ggufsmith.source.hub.snapshot import open_address
+
+            found = open_address(text, revision, remote, self._ctx)
         elif _HUB_ID.fullmatch(text := Path(text).as_posix() if isinstance(place, Path) else text):
             from ggufsmith.source.hub.snapshot import open_snapshot
 
@@ -145,6 +163,7 @@ class _Opener:
                 raise SourceError(f"{path} is not a checkpoint: give the folder with its config.json{hint}")
             source = path.parent
         repository = self.repository(source, options.revision, options.remote)
+        chosen = chosen or repository.chosen
         settings = _own_config(repository) if config is None else self._config(config)
         tensors: dict[str, Stored] = {}
         if weights:

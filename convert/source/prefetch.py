@@ -10,7 +10,6 @@ import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -18,6 +17,7 @@ from operator import attrgetter
 import numpy as np
 
 from ggufsmith.errors import NetworkError
+from ggufsmith.source.background import Background
 from ggufsmith.source.stored import Span
 
 _CONNECTIONS = 8
@@ -38,6 +38,9 @@ _START = attrgetter("start")
 
 class DistantFile(ABC):
     """A `ByteFile` whose reads are slow enough to be worth fetching ahead."""
+
+    # False once there is a copy on this machine.
+    is_distant = True
 
     @abstractmethod
     def fetch(self, offset: int, buffer: memoryview, cancelled: threading.Event) -> None: ...
@@ -147,7 +150,7 @@ class _Prefetcher:
         self._cache = _Cache(self._batch_bytes * _BATCHES_IN_BUDGET)
         self._changed = threading.Condition()
         self._cancelled = threading.Event()
-        self._connections = ThreadPoolExecutor(_CONNECTIONS, "ggufsmith-fetch")
+        self._connections = Background(_CONNECTIONS)
         self._planner: threading.Thread | None = None
         self._planned = 0
         self._reached = 0
@@ -184,7 +187,7 @@ class _Prefetcher:
         if self._planner is not None:
             self._planner.join()
         # Queued ranges fail at once now, which wakes whoever still waits for one.
-        self._connections.shutdown(wait=False)
+        self._connections.shutdown()
 
     def _range_at(self, file: DistantFile, offset: int, stop: int) -> _Range:
         with self._changed:
@@ -222,7 +225,7 @@ class _Prefetcher:
         for file, offset, length in spans:
             if self._cancelled.is_set():
                 return
-            if isinstance(file, DistantFile):
+            if isinstance(file, DistantFile) and file.is_distant:
                 for start in range(offset, offset + length, self._range_bytes):
                     yield file, start, min(start + self._range_bytes, offset + length)
 

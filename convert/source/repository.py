@@ -15,6 +15,7 @@ from ggufsmith.source.raw import WeightFile
 
 T = TypeVar("T")
 
+ADDRESS = re.compile(r"\s*(?:(?:https?|hf):/|(?:www\.)?(?:huggingface|hf)\.co/)", re.IGNORECASE)
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/[0-9a-f]{40}$")
 
 
@@ -23,13 +24,21 @@ class Repository(ABC):
     name: str
     hub_id: str | None = None
     folder: Path | None = None
+    # The weights that the source's address points at.
+    chosen: str | None = None
 
     @abstractmethod
     def has(self, name: str) -> bool: ...
 
     @abstractmethod
     def open(self, names: Sequence[str]) -> list[WeightFile]:
-        """The large files with these names, downloaded first if they have to be."""
+        """The large files with these names, which can be read even before `download`."""
+
+    def awaits_download(self) -> bool:
+        return False
+
+    def download(self) -> None:  # noqa: B027
+        """Brings the opened files to this machine, unless they are to be streamed."""
 
     @abstractmethod
     def state(self) -> list[object]:

@@ -18,7 +18,8 @@ def hub(tmp_path, monkeypatch):
         "HF_HUB_CACHE": str(cache),
         "HF_TOKEN_PATH": str(cache / "token"),
         "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_XET": True,
+        # Xet is used once the hub offers it.
+        "HF_HUB_DISABLE_XET": False,
         "HF_HUB_DISABLE_TELEMETRY": True,
     }
     for name, value in settings.items():

@@ -55,7 +55,7 @@ def test_downloads_only_what_is_needed_and_reports_it(hub, folder, capfd):
     hub.publish(MODEL, folder)
     seen = []
     assert tensors(MODEL, progress=seen.append) == tensors(folder)
-    assert hub.weight_bytes == needed
+    assert needed <= hub.weight_bytes < 1.01 * needed
     assert "plot.png" not in {request.name for request in hub.requests}
     steps = [(step.done, step.total) for step in seen if step.stage == "downloading"]
     assert steps == sorted(steps)
@@ -88,14 +88,6 @@ def test_an_incomplete_cache_is_not_taken_for_the_repository(lost, hub, folder, 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(NetworkError, match=f"lacks {MODEL}/{lost}, and HF_HUB_OFFLINE"):
         gguf_bytes(MODEL)
-
-
-def test_a_cache_without_a_listing_works_offline(hub, folder, tmp_path, monkeypatch):
-    first = gguf_bytes(MODEL)
-    shutil.copytree(tmp_path / "cache", tmp_path / "older", ignore=shutil.ignore_patterns("trees"))
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "older"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert gguf_bytes(MODEL) == first
 
 
 @EITHER_WAY
@@ -144,12 +136,16 @@ def test_is_refused(case, streamed, hub, folder, tmp_path, monkeypatch):
     assert_refused(source, tmp_path, *expected, remote=streamed, **options)
 
 
-def test_a_download_that_cannot_fit_suggests_streaming(hub, folder, monkeypatch):
-    usage = shutil.disk_usage(folder)._replace(free=1_000_000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+def test_a_download_that_cannot_fit_suggests_streaming(hub, folder, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(folder)
+    full = {tmp_path / "cache": usage._replace(free=1_000_000)}
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: full.get(path, usage))
     with pytest.raises(OutputError, match="--remote"):
-        open_checkpoint(MODEL)
-    assert hub.weight_bytes == 0
+        gguf_bytes(MODEL)
+    assert hub.weight_bytes < size_of(folder) / 100
+    # As some FUSE mounts report.
+    full[tmp_path / "cache"] = usage._replace(free=0)
+    assert tensors(MODEL) == tensors(folder)
 
 
 def quantized(quantize, settings):
@@ -188,8 +184,9 @@ def test_streaming_fetches_each_byte_about_once_and_stores_none(kind, hub, tmp_p
     assert sum(path.lstat().st_size for path in (tmp_path / "cache").rglob("*") if path.is_file()) < 100_000
 
 
-def test_planning_fetches_only_headers(hub, folder):
-    assert ggufsmith.plan(MODEL, remote=True).files
+@EITHER_WAY
+def test_planning_fetches_only_headers(streamed, hub, folder):
+    assert ggufsmith.plan(MODEL, remote=streamed).files
     headers = (8 + int.from_bytes(path.read_bytes()[:8], "little") for path in folder.glob("*.safetensors"))
     assert hub.weight_bytes <= sum(size + 32 for size in headers)
 

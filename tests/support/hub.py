@@ -1,19 +1,24 @@
 """A hub on loopback that serves folders, and fails on demand.
 
-Like the real one, it sends requests for weights on to a storage server of another origin.
+Like the real one, it sends requests for weights on to a storage server of another origin. With `xet` set,
+the weights are also offered by the Xet protocol, as one xorb of uncompressed chunks for each file.
 """
 
 import hashlib
 import json
 import re
+import struct
 import threading
-from collections import deque
+import time
+from collections import defaultdict, deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 TOKEN = "hf_made_up_for_the_tests"
 _ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve|blob)/([^/]+)/?(.*)")
+_XET_ROUTE = re.compile(r"/api/models/[^/]+/[^/]+/(xet-read-token)/(.*)|/v1/(reconstructions|xorbs)/(\w+)")
+_CHUNK = 64 << 10
 
 
 class Request(NamedTuple):
@@ -32,10 +37,19 @@ class Hub:
         # One for each coming request to the storage, then `habit` for the rest. None is a right answer.
         self.faults = deque()
         self.habit = None
+        # Keeps those faults for downloads, so that headers are read in peace.
+        self.spares_ranges = False
         # An address stays valid for this many requests.
         self.uses_of_an_address = 10**9
         self.addresses = []
         self.down = False
+        # For a kind of request, or (kind, file name, method), the statuses of the coming answers.
+        self.refusals = defaultdict(deque)
+        self.xet = False
+        self.xet_files = {}
+        # Set once a body has stopped halfway, under the fault "stall".
+        self.stalled = threading.Event()
+        self.closed = threading.Event()
         self.lock = threading.Lock()
         self._servers = [_Server(("127.0.0.1", 0), _Handler) for _ in range(2)]
         self.url, self.storage_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
@@ -51,6 +65,7 @@ class Hub:
         return commit
 
     def close(self):
+        self.closed.set()
         for server in self._servers:
             server.shutdown()
             server.server_close()
@@ -63,7 +78,26 @@ class Hub:
             "HF_HUB_CACHE": str(cache),
             "HF_TOKEN": TOKEN,
         }
-        return names | {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        xet = {
+            "HF_HUB_DISABLE_XET": str(int(not self.xet)),
+            "HF_XET_CACHE": f"{cache}/xet",
+            "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms",
+        }
+        return names | xet | {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+    def entry(self, commit, name):
+        """A file's part of a listing, in the words of both kinds of listing."""
+        content = self.commits[commit][name]
+        size, tag = len(content), hashlib.sha1(f"{commit}{name}".encode()).hexdigest()
+        entry = {"type": "file", "path": name, "rfilename": name, "size": size, "oid": tag, "blobId": tag}
+        if self.xet and name.endswith(".safetensors"):
+            digest = hashlib.sha256(content).hexdigest()
+            self.xet_files[digest] = content
+            entry |= {
+                "xetHash": digest,
+                "lfs": {"oid": digest, "sha256": digest, "size": size, "pointerSize": 1},
+            }
+        return entry
 
 
 class _Server(ThreadingHTTPServer):
@@ -86,11 +120,15 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, address = self.server.hub, urlsplit(self.path)
         route = _ROUTE.fullmatch(address.path)
+        if not hub.down and (xet := _XET_ROUTE.fullmatch(address.path)):
+            return self.send_xet(hub, *filter(None, xet.groups()))
         if hub.down or route is None:
             return self.answer(502 if hub.down else 404)
         hub_id, kind, revision, name = map(unquote, route.groups())
         authorization = self.headers["Authorization"]
         hub.requests.append(Request(kind, revision, name, authorization))
+        if self.refused(hub, kind, name):
+            return None
         if kind == "blob":
             return self.send_weights(hub, hub.commits[revision][name], int(address.query))
         commit = hub.main.get(hub_id) if revision == "main" else revision
@@ -100,24 +138,28 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         files = hub.commits[commit]
         if kind == "revision":
-            siblings = [{"rfilename": name, "size": len(content)} for name, content in files.items()]
+            siblings = [hub.entry(commit, name) for name in files]
             return self.answer(
                 200, body=json.dumps({"id": hub_id, "sha": commit, "siblings": siblings}).encode()
             )
         if kind == "tree":
-            tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": commit} for name in files]
+            tree = [hub.entry(commit, name) for name in files]
             return self.answer(200, body=json.dumps(tree).encode())
         if hub_id in hub.gated and authorization != f"Bearer {TOKEN}":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
         if name not in files:
-            return self.answer(404, {"X-Error-Code": "EntryNotFound"})
-        tag = hashlib.sha1(f"{commit}{name}".encode()).hexdigest()
+            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        entry = hub.entry(commit, name)
+        tag = entry.get("xetHash", entry["oid"])
         headers = {
             "X-Repo-Commit": commit,
             "ETag": tag,
             "X-Linked-Etag": tag,
             "X-Linked-Size": len(files[name]),
         }
+        if "xetHash" in entry:
+            refresh = f"{hub.url}/api/models/{hub_id}/xet-read-token/{commit}"
+            headers |= {"X-Xet-Hash": tag, "X-Xet-Refresh-Route": refresh}
         if not name.endswith((".safetensors", ".bin")):
             return self.answer(200, headers, files[name])
         with hub.lock:
@@ -125,9 +167,48 @@ class _Handler(BaseHTTPRequestHandler):
             location = f"{hub.storage_url}/{hub_id}/blob/{commit}/{name}?{len(hub.addresses) - 1}"
         return self.answer(302, headers | {"Location": location})
 
+    def refused(self, hub, kind, name):
+        with hub.lock:
+            coming = hub.refusals[kind, name, self.command] or hub.refusals[kind]
+            status = coming.popleft() if coming else None
+        if status:
+            self.answer(status, {"Retry-After": "0"})
+        return bool(status)
+
+    def send_xet(self, hub, kind, name):
+        hub.requests.append(Request(kind, "", name, self.headers["Authorization"]))
+        if self.refused(hub, kind, name):
+            return None
+        if kind == "xet-read-token":
+            url, token, expiry = hub.storage_url, "for_the_storage", int(time.time()) + 3600
+            headers = {"X-Xet-Cas-Url": url, "X-Xet-Access-Token": token, "X-Xet-Token-Expiration": expiry}
+            return self.answer(
+                200, headers, json.dumps({"casUrl": url, "accessToken": token, "exp": expiry}).encode()
+            )
+        content = hub.xet_files[name]
+        chunks = [content[start : start + _CHUNK] for start in range(0, len(content), _CHUNK)]
+        # Before each chunk: version, stored length, compression and length, in 1, 3, 1 and 3 bytes.
+        xorb = b"".join(struct.pack("<II", len(chunk) << 8, len(chunk) << 8) + chunk for chunk in chunks)
+        with hub.lock:
+            hub.addresses.append(hub.uses_of_an_address)
+        if kind == "xorbs":
+            return self.send_weights(hub, xorb, -1)
+        first = int(re.match(r"bytes=(\d+)", self.headers["Range"] or "bytes=0")[1])
+        if first >= len(content):
+            return self.answer(416)
+        everything = {"start": 0, "end": len(chunks)}
+        place = {"url": f"{hub.storage_url}/v1/xorbs/{name}", "url_range": {"start": 0, "end": len(xorb) - 1}}
+        reconstruction = {
+            "offset_into_first_range": first,
+            "terms": [{"hash": name, "unpacked_length": len(content), "range": everything}],
+            "fetch_info": {name: [place | {"range": everything}]},
+        }
+        return self.answer(200, body=json.dumps(reconstruction).encode())
+
     def send_weights(self, hub, content, address):
         with hub.lock:
-            fault = hub.faults.popleft() if hub.faults else hub.habit
+            is_spared = hub.spares_ranges and address >= 0 and (self.headers["Range"] or "-")[-1] != "-"
+            fault = None if is_spared else hub.faults.popleft() if hub.faults else hub.habit
             hub.addresses[address] -= 1
             if hub.addresses[address] < 0:
                 fault = (403, {})
@@ -150,6 +231,11 @@ class _Handler(BaseHTTPRequestHandler):
                 {"Content-Range": f"bytes {start}-{stop - 1}/{size}"},
                 body[start:stop],
             )
+        if fault in ("stall", "slow") and len(body) > _CHUNK:
+            self.answer(status, headers, body, cut=True)
+            hub.stalled.set()
+            hub.closed.wait(0.7 if fault == "slow" else None)
+            return self.wfile.write(body[len(body) // 2 :])
         with hub.lock:
             hub.weight_bytes += len(body) // (2 if fault == "cut" else 1)
         return self.answer(status, headers, body, cut=fault == "cut")

@@ -10,6 +10,7 @@ from ggufsmith.errors import GgufsmithError, NetworkError, SourceError
 from ggufsmith.model.loading import Model, ModelOptions, declared_model, load_model
 from ggufsmith.quant.tensor_names import is_routed
 from ggufsmith.source.checkpoint import SourceOptions, float_type_of, open_checkpoint
+from ggufsmith.source.repository import ADDRESS
 
 _PATIENCE_SECONDS = 3
 _NO_VOCABULARY = "Sizes leave out the vocabulary, which adds a few MB."
@@ -36,6 +37,13 @@ def find_model(
     text = os.path.expanduser(source)
     if os.path.exists(text):
         return _read(text, revision, mtp, ctx, remote=False)
+    if ADDRESS.match(text):
+        from ggufsmith.source.hub.address import parse_address
+
+        address = parse_address(text, revision)
+        if catalogue.find(address.hub_id) is None:
+            return _read(text, revision, mtp, ctx, remote=True)
+        text, revision = address.hub_id, address.revision
 
     entry = catalogue.find(text)
     if entry is None:

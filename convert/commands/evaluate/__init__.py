@@ -54,11 +54,12 @@ def evaluate(request: EvaluateRequest) -> Evaluation:
     # Opening the source may mean downloading it, so the text comes first.
     text = open_text(request.text, ctx)
     opened = [open_gguf(path) for path in paths]
-    models = []
+    models, references = [], []
     for file in opened:
         if not file.tensors:
             raise SourceError(f"{file.paths[0]} holds no tensors, so it cannot be run.")
         reference, _ = load_like(file, request.source, request, ctx.muted())
+        references.append(reference)
         models.append(_as_model(file, reference, ctx))
     ids = _chunks(text, reference, request.tokens, request.context, ctx)
 
@@ -66,6 +67,8 @@ def evaluate(request: EvaluateRequest) -> Evaluation:
         extras.require(module, "evaluating a file")
     from ggufsmith.commands.evaluate.comparison import compare
 
+    for each in references:
+        each.download()
     reference_loss, outcomes = compare(reference, models, ids, request.device, ctx)
     return Evaluation(
         scores=tuple(map(_score, opened, outcomes)),

@@ -72,6 +72,7 @@ def verify_model(
         )
         check = Check(name="architecture", summary=model.architecture, problems=(problem,))
         return Verification(path=opened.paths[0], checks=(check,), tensors=(), notes=())
+    model.download()
     if (rank := sharding.read_rank(opened.metadata, opened.paths[0])) is not None:
         model = sharding.rank_model(model, rank)
     checks = [

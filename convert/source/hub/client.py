@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from ggufsmith.errors import GgufsmithError, NetworkError, SourceError
@@ -27,6 +27,10 @@ class Interrupted(NetworkError):
         self.wait = wait
 
 
+class Busy(Interrupted):
+    """The server answered, so the network works and waiting is likely to help."""
+
+
 class NoSuchRepository(SourceError):
     pass
 
@@ -36,7 +40,7 @@ def translated(hub_id: str, revision: str) -> Iterator[None]:
     try:
         try:
             yield
-        except errors.LocalEntryNotFoundError as error:
+        except (errors.LocalEntryNotFoundError, errors.RevisionResolutionError) as error:
             raise error.__cause__ or error from None
     except errors.OfflineModeIsEnabled as error:
         raise NetworkError("the hub is needed, but HF_HUB_OFFLINE is set") from error
@@ -63,11 +67,16 @@ def _refusal(error: errors.HfHubHTTPError, hub_id: str, revision: str) -> Ggufsm
             return SourceError(f"{hub_id} has no file {response.url.path.rpartition('/')[2]} at {revision}")
     if message.startswith("Invalid credentials"):
         return NetworkError(f"the hub does not accept your token; {_LOG_IN}")
+    at_storage = (
+        not str(response.url).startswith(constants.ENDPOINT) and "X-Error-Code" not in response.headers
+    )
+    if at_storage and status in (400, 401, 403, 404, 410) and not message:
+        return Interrupted(f"the address that the hub gave was refused ({status})")
     if status in (401, 404):
         return NoSuchRepository(f"the hub has no repository {hub_id} (if it is private, {_LOG_IN})")
     answer = f"the server answered {status} {message or response.reason_phrase}"
     if status in (408, 429) or status >= 500:
-        return Interrupted(answer, _requested_wait(response.headers) if status in (429, 503) else 0.0)
+        return Busy(answer, _requested_wait(response.headers) if status in (429, 503) else 0.0)
     return NetworkError(f"cannot read {hub_id}: {answer}")
 
 
@@ -83,15 +92,16 @@ def with_retries(
     about: str,
     *,
     tries: int | None = None,
+    tries_if_busy: int = 0,
     sleep: Callable[[float], object] = time.sleep,
 ) -> T:
-    for wait in WAITS[: None if tries is None else tries - 1]:
+    count = 0
+    while True:
+        count += 1
         try:
             return attempt()
         except Interrupted as failure:
+            if count >= max(tries or len(WAITS) + 1, tries_if_busy if isinstance(failure, Busy) else 0):
+                raise NetworkError(f"{about}: {failure}; check the connection and run again") from failure
             # The jitter keeps many workers from coming back at the same moment.
-            sleep(min(max(failure.wait, wait * random.uniform(0.75, 1.25)), _LONGEST_WAIT))
-    try:
-        return attempt()
-    except Interrupted as failure:
-        raise NetworkError(f"{about}: {failure}; check the connection and run again") from failure
+            sleep(min(max(failure.wait, WAITS[count - 1] * random.uniform(0.75, 1.25)), _LONGEST_WAIT))

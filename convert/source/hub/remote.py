@@ -2,6 +2,8 @@
 
 import re
 import threading
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,6 +12,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ggufsmith.errors import NetworkError, SourceError
 from ggufsmith.source.hub import client
+from ggufsmith.source.local import LocalFile
 from ggufsmith.source.prefetch import DistantFile
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
@@ -18,6 +21,10 @@ _START_BYTES = 32
 # A server that ignores Range sends everything before the bytes we want. We put up with this much a file.
 SKIP_ALLOWANCE = 256 << 20
 _IGNORED_RANGES_IN_A_ROW = 3
+
+
+class CannotStream(NetworkError):
+    pass
 
 
 class RemoteFile(DistantFile):
@@ -145,5 +152,36 @@ class RemoteFile(DistantFile):
             self._ignored_ranges = 0
         return skip
 
-    def _unusable(self, habit: str) -> NetworkError:
-        return NetworkError(f"the server of {self} {habit}, so it cannot be streamed; leave out --remote")
+    def _unusable(self, habit: str) -> CannotStream:
+        return CannotStream(f"the server of {self} {habit}, so it cannot be streamed; leave out --remote")
+
+
+class AwaitedFile(RemoteFile):
+    """A file that is to be downloaded. Until it has `arrived`, what planning reads comes by ranges."""
+
+    def __init__(self, hub_id: str, commit: str, name: str, size: int, download: Callable[[], None]) -> None:
+        super().__init__(hub_id, commit, name, size=size or None)
+        self._download = download
+        self._local: LocalFile | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return super().__reduce__() if self._local is None else (LocalFile, (self._local.path,))
+
+    def arrived(self, path: Path) -> None:
+        self._local, self.is_distant = LocalFile(path), False
+
+    def fetch(self, offset: int, buffer: memoryview, cancelled: threading.Event) -> None:
+        if self._local is None:
+            try:
+                return super().fetch(offset, buffer, cancelled)
+            except CannotStream:
+                self._download()
+        assert self._local is not None
+        return self._local.read_into(offset, buffer)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        (self._local or super()).read_into(offset, buffer)
+
+    def release(self, offset: int, length: int) -> None:
+        if self._local is not None:
+            self._local.release(offset, length)
