@@ -39,13 +39,16 @@ def small_fallback_saving(model: Model, types: Mapping[str, str], fallbacks: Map
     return added_bytes(model, types, smaller)
 
 
-def fallback_notes(model: Model, types: Mapping[str, str], fallbacks: Mapping[str, str]) -> Iterator[str]:
+def fallback_notes(
+    label: str, model: Model, types: Mapping[str, str], fallbacks: Mapping[str, str]
+) -> Iterator[str]:
+    """`label` tells apart the files of one run."""
     if not fallbacks:
         return
     changes = Counter(f"{kind} -> {types[name]}" for name, kind in fallbacks.items())
     listed = ", ".join(f"{count} x {change}" for change, count in changes.items())
     added = added_bytes(model, types, fallbacks)
     cost = f", which adds {format_size(added)}" if added > 0 else ""
-    yield f"some rows do not divide into whole blocks, so their tensors fall back: {listed}{cost}"
+    yield f"in the {label} file some rows do not divide into whole blocks, so their tensors fall back: {listed}{cost}"
     if saving := small_fallback_saving(model, types, fallbacks):
-        yield f"{SMALL_FALLBACK_FLAG} would save {format_size(saving)} at some loss of quality"
+        yield f"in the {label} file {SMALL_FALLBACK_FLAG} would save {format_size(saving)} at some loss of quality"

@@ -62,9 +62,6 @@ def plan_work(outputs: Sequence[Output], importance: Importance | None, ctx: Con
     )
     for output in outputs:
         ctx.note(*build_notes(output.model.metadata, types=output.choice.types.values()))
-        if output.choice.fallbacks and not output.layout.is_sharded:
-            bits = 8 * output.size / model.parameters
-            ctx.note(f"With its fallbacks, {output.choice.label} takes {bits:.2f} bits per weight.")
     return Plan(
         model.architecture, model.parameters, tuple(file.file for file in files), tuple(ctx.notes)
     ), work

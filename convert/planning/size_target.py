@@ -71,9 +71,11 @@ def fit_to_target(
     }
     types = choice.types | _cheapest_within(offers, budget - kept)
     if (spare := budget - kept - sum(map(max, sizes))) > 0:
-        ctx.note(f"with the family's largest types, the output is {format_size(spare)} under its target")
+        ctx.note(
+            f"with the family's largest types, {output.path.name} is {format_size(spare)} under its target"
+        )
     fallbacks = {name: kind for name, kind in choice.fallbacks.items() if name not in candidates}
-    ctx.note(*fallback_notes(model, types, fallbacks))
+    ctx.note(*fallback_notes(choice.label, model, types, fallbacks))
     fitted = replace(output, choice=_labelled(model, replace(choice, types=types, fallbacks=fallbacks)))
     if (excess := fitted.size - output.size_limit) > 0:
         raise UsageError(f"The headers put the output {excess} bytes over its target. Use fewer splits.")

@@ -92,7 +92,7 @@ def choose_types(
     }
     fallbacks = {name: wanted[name] for name in free if types[name] != wanted[name]}
     if not for_target:
-        ctx.note(*fallback_notes(model, types, fallbacks))
+        ctx.note(*fallback_notes(str(recipe.name), model, types, fallbacks))
     if recipe.name == "Q2_K_S" and not has_importance:
         ctx.note("Q2_K_S loses much quality without --imatrix or --calibration")
     return Choice(types, str(recipe.name), recipe.file_type or 0, fallbacks, has_importance)

@@ -9,6 +9,7 @@ from ggufsmith.commands.evaluate.model_files import open_models
 from ggufsmith.errors import SourceError
 from support import tiny
 from support.opening import noting
+from support.stacks import write_stack
 
 
 def printed(capsys, *arguments):
@@ -70,3 +71,11 @@ def test_a_pattern_gives_each_model_once(tmp_path):
     assert re.search(r"imatrix\.gguf is an importance matrix", notes[0])
     with pytest.raises(SourceError, match="an importance matrix"):
         open_models([tmp_path / "imatrix.gguf"], noting(None))
+
+
+def test_each_model_has_one_figure_and_one_warning_that_names_it(tmp_path, capsys):
+    source = write_stack(tmp_path / "in.gguf", width=96)
+    flags = ("quantize", "--dry-run", "--split-max-tensors", 8)
+    said = printed(capsys, *flags, source, tmp_path / "{ftype}.gguf", "q4_k_m,q5_k_m")
+    assert len(re.findall(r"[\d.]+ bits per weight", said)) == 2
+    assert re.findall(r"warning: in the (\w+) file some rows", said) == ["Q4_K_M", "Q5_K_M"]
