@@ -23,6 +23,7 @@ from ggufsmith.planning.plans import Plan, Result
 from ggufsmith.planning.size_target import fit_to_target
 from ggufsmith.planning.tensor_types import choose_types, recipe_text
 from ggufsmith.quant import codec
+from ggufsmith.runner.texts.sources import files_of, require_text
 from ggufsmith.writing import executor, writer
 from ggufsmith.writing.work_units import limits_for
 
@@ -64,6 +65,8 @@ class Options(FileOptions, LayoutOptions, TargetOptions, CalibrationOptions):
         if self.ray is not None:
             extras.require_installed("ray", "--ray")
         self.named_files()
+        if self.calibration is not None:
+            require_text(self.calibration)
 
 
 def choose_outputs(
@@ -109,7 +112,7 @@ def write_outputs(
         raise UsageError(*problems)
     source, settings = outputs[0].model, options.calibration_settings()
     targets = [file.target for output in outputs for file in output.files]
-    named = [*options.named_files(), *([settings.text] if settings else [])]
+    named = [*options.named_files(), *(files_of(settings.text) if settings else [])]
     writer.check_room(targets, [*source.inputs, *map(Path, named)])
     folder = outputs[0].path.absolute().with_name(outputs[0].path.name + ".calibration")
 

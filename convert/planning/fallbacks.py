@@ -49,6 +49,7 @@ def fallback_notes(
     listed = ", ".join(f"{count} x {change}" for change, count in changes.items())
     added = added_bytes(model, types, fallbacks)
     cost = f", which adds {format_size(added)}" if added > 0 else ""
-    yield f"in the {label} file some rows do not divide into whole blocks, so their tensors fall back: {listed}{cost}"
+    where = f"in the {label} file"
+    yield f"{where} some rows do not divide into whole blocks, so their tensors fall back: {listed}{cost}"
     if saving := small_fallback_saving(model, types, fallbacks):
-        yield f"in the {label} file {SMALL_FALLBACK_FLAG} would save {format_size(saving)} at some loss of quality"
+        yield f"{where} {SMALL_FALLBACK_FLAG} would save {format_size(saving)} at some loss of quality"

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import ggufsmith
 from ggufsmith.calibration.settings import CalibrationSettings
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.runner.text import load_tokens, token_ids
@@ -160,3 +161,14 @@ def test_a_prompt_and_its_completion_need_no_template():
 def test_an_endless_source_is_read_only_as_far_as_needed(files):
     long = llama.TEXT * 50
     assert load(itertools.repeat(long), files, tokens=64).tolist() == [ids_of(long)[:64]]
+
+
+def test_every_command_takes_a_list_and_an_iterator(tmp_path):
+    source, records = tiny.checkpoint("llama"), [llama.TEXT, CHAT]
+    made = ggufsmith.convert(
+        source, tmp_path / "a.gguf", "q4_0", calibration=iter(records), calibration_tokens=32
+    )
+    matrix = ggufsmith.calibrate(source, tmp_path / "imatrix.gguf", text=records, tokens=32)
+    scored = ggufsmith.evaluate(sorted(tmp_path.glob("*.gguf")), source, text=iter(records), tokens=32)
+    assert ggufsmith.inspect(made.path).metadata["ggufsmith.calibration.tokens"] == matrix.tokens == 32
+    assert ([score.path for score in scored.scores], scored.context) == ([made.path], 32)

@@ -14,6 +14,7 @@ from ggufsmith.base import extras
 from ggufsmith.base.context import Context, RunOptions
 from ggufsmith.base.options import PathLike, taking
 from ggufsmith.base.wording import listed
+from ggufsmith.commands.evaluate.model_files import open_models
 from ggufsmith.commands.evaluate.scores import Evaluation, Measurement, Score
 from ggufsmith.commands.verify import load_like, paired
 from ggufsmith.commands.verify.hyperparameters import check_hyperparameters
@@ -24,7 +25,7 @@ from ggufsmith.runner.options import TextOptions
 from ggufsmith.runner.text import load_tokens, tokenizer_files_of
 from ggufsmith.runner.texts.sources import OpenText, open_text, path_of
 from ggufsmith.source.checkpoint import SourceOptions
-from ggufsmith.source.gguf_file import GgufFile, open_gguf
+from ggufsmith.source.gguf_file import GgufFile
 
 DEFAULT_TOKENS = 8192
 _SHORTEST_CONTEXT = 8
@@ -53,11 +54,9 @@ def evaluate(request: EvaluateRequest) -> Evaluation:
         raise UsageError("Name at least one GGUF file.")
     # Opening the source may mean downloading it, so the text comes first.
     text = open_text(request.text, ctx)
-    opened = [open_gguf(path) for path in paths]
+    opened = open_models(paths, ctx)
     models, references = [], []
     for file in opened:
-        if not file.tensors:
-            raise SourceError(f"{file.paths[0]} holds no tensors, so it cannot be run.")
         reference, _ = load_like(file, request.source, request, ctx.muted())
         references.append(reference)
         models.append(_as_model(file, reference, ctx))
