@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, cast
 
 from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, hf_hub_download, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils._xet import abort_xet_session
 from tqdm import tqdm
 
 from ggufsmith.base.context import Context
@@ -139,8 +138,11 @@ def _stop(running: Collection[Future[None]]) -> None:
     """A thread that waits on a silent server is left behind."""
     deadline = time.monotonic() + _SECONDS_TO_STOP
     while running and time.monotonic() < deadline:
-        # huggingface_hub does this only for a download on the main thread.
-        abort_xet_session()  # type: ignore[no-untyped-call]
+        # huggingface_hub does this only for a download on the main thread. The name is not public.
+        with suppress(ImportError):
+            from huggingface_hub.utils._xet import abort_xet_session
+
+            abort_xet_session()  # type: ignore[no-untyped-call]
         running = wait(running, _POLL_SECONDS).not_done
 
 

@@ -10,6 +10,7 @@ from ggufsmith.base.context import Context
 from ggufsmith.errors import SourceError
 from ggufsmith.source.files import TEMPLATE_FOLDER, FolderFiles
 from ggufsmith.source.hub.download import Listed
+from ggufsmith.source.weights import WEIGHT_SUFFIXES
 
 CARD = "README.md"
 _TEMPLATE = "chat_template.jinja"
@@ -78,14 +79,20 @@ class Unlisted:
 
 def check_snapshot_folder(hub_id: str, snapshot: Path, ctx: Context) -> None:
     """For a folder in the cache that was given by its path, and is read as it is."""
+    present = Unlisted(hub_id, snapshot)
+    # Without weights, it was given for its config or its tokenizer.
+    is_model = "config.json" in present.names and any(
+        name.endswith(WEIGHT_SUFFIXES) for name in present.names
+    )
     if (listing := cached_listing(hub_id, snapshot)) is None:
-        unlisted = Unlisted(hub_id, snapshot)
-        if "config.json" in unlisted.names:
-            for name in _VITAL:
-                unlisted.warn(name, ctx.note)
+        for name in _VITAL if is_model else ():
+            present.warn(name, ctx.note)
         return
     wanted = (name for name in sorted(listing) if name in _LOSSES or name.startswith(f"{TEMPLATE_FOLDER}/"))
-    if missing := [name for name in wanted if name != CARD and not (snapshot / name).is_file()]:
-        raise SourceError(
+    if missing := [name for name in wanted if name != CARD and name not in present.names]:
+        problem = (
             f"{snapshot} is a part of {hub_id}, without {', '.join(missing)}; give {hub_id} in its place"
         )
+        if is_model and set(missing) & set(_VITAL):
+            raise SourceError(problem)
+        ctx.note(problem)
