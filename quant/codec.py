@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.errors import UnsupportedError, UsageError, WeightError
-from ggufsmith.quant import _pack, formats
+from ggufsmith.quant import _codebooks, _pack, codebooks, formats
 from ggufsmith.quant.errors import NonFiniteError, RangeError
 
 SIMD_VARIABLE = "GGUFSMITH_SIMD"
@@ -21,9 +21,11 @@ SIMD_PATHS = _pack.paths()
 BLOCK_SCALES = np.dtype([("units", np.float16, 2), ("integers", np.int8, (2, 16))])
 
 _FLOAT_TYPES = {np.dtype(np.float32): "f32", np.dtype(np.float16): "f16", np.dtype(np.uint16): "bf16"}
-_IN_C = frozenset((*formats.FLOAT_TYPES, *formats.KERNEL_TYPES))
+_IN_PACK = frozenset((*formats.FLOAT_TYPES, *formats.KERNEL_TYPES)).difference(formats.CODEBOOKS)
 _PLAIN_NUMBERS = {"i8": "<i1", "i16": "<i2", "i32": "<i4", "i64": "<i8", "f64": "<f8"}
 _FAULT_NON_FINITE = 1
+# The codebook kernels take contiguous f32, so a matrix reaches them in pieces of about this many weights.
+_PIECE = 1 << 16
 
 
 def simd_path() -> str:
@@ -53,10 +55,13 @@ def pack_into(
     _check_pair(src, dst, type)
     if importance is not None:
         importance = checked_importance(importance, src.shape[1])
-    if type not in _IN_C:
+    if type in formats.CODEBOOKS:
+        faults = _pack_codewords(src, dst, type, importance)
+    elif type in _IN_PACK:
+        faults = _pack.pack(simd_path(), src, _float_id(src), dst, _id(type), importance, keep_grid)
+    else:
         dst[...] = _pack_ternary(src, type)
         return
-    faults = _pack.pack(simd_path(), src, _float_id(src), dst, _id(type), importance, keep_grid)
     if faults:
         raise _fault(src, type, non_finite=bool(faults & _FAULT_NON_FINITE))
 
@@ -89,7 +94,11 @@ def unpack(
         raise UsageError(f"blocks must be uint8, not {rows.dtype}")
     if rows.strides[1] != 1:
         rows = np.ascontiguousarray(rows)
-    if type not in _IN_C:
+    if type in formats.CODEBOOKS and out.flags.c_contiguous:
+        _codebooks.decode(simd_path(), codebook_tables(type), np.ascontiguousarray(rows), out)
+    elif type in formats.CODEBOOKS:
+        out[...] = unpack(blocks, type)
+    elif type not in _IN_PACK:
         out[...] = _unpack_elsewhere(rows, type).reshape(shape)
     elif out.flags.c_contiguous or (out.ndim == 2 and out.strides[1] == out.itemsize):
         _pack.unpack(simd_path(), rows, _id(type), _as_rows(out))
@@ -119,7 +128,7 @@ def to_f32(a: NDArray[Any], out: NDArray[np.float32] | None = None) -> NDArray[n
 def compare(
     blocks: NDArray[np.uint8], type: str, src: NDArray[Any], out: NDArray[np.float32] | None = None
 ) -> NDArray[np.float32]:
-    """How far the blocks are from the matrix `src`, in one pass that stores no decoded copy.
+    """How far the blocks are from the matrix `src`, in one pass that for most types stores no decoded copy.
 
     The result is [3, rows, cols / 32]. For each run of 32 weights it has the sum of squared errors, the
     source's sum of squares, and the source's largest magnitude. A NaN or an infinity shows in the first.
@@ -127,7 +136,7 @@ def compare(
     _check_pair(src, blocks, type)
     if src.shape[1] % 32:
         raise UsageError(f"rows of {src.shape[1]} values do not divide into runs of 32")
-    if type not in _IN_C:
+    if type not in _IN_PACK:
         blocks, type = unpack(blocks, type).view(np.uint8), "f32"
     out = _output(out, (3, src.shape[0], src.shape[1] // 32))
     _pack.compare(simd_path(), src, _float_id(src), blocks, _id(type), out)
@@ -167,6 +176,10 @@ def checked_importance(importance: NDArray[Any], cols: int) -> NDArray[np.float3
     if cols and not (weights.min() >= 0 and weights.max() < np.inf):
         raise UsageError("the importance must be finite and not negative")
     return weights
+
+
+def codebook_tables(type: str) -> bytes:
+    return codebooks.tables(formats.CODEBOOKS[type], _id(type))
 
 
 def _id(type: str) -> int:
@@ -211,6 +224,22 @@ def _fault(src: NDArray[Any], type: str, *, non_finite: bool) -> WeightError:
     return RangeError(
         f"a value of magnitude {np.abs(values).max():.6g} overflows {what}; store it as {wider}"
     )
+
+
+def _pack_codewords(
+    src: NDArray[Any], dst: NDArray[np.uint8], type: str, importance: NDArray[np.float32] | None
+) -> int:
+    if not src.size:
+        return 0
+    path, tables, faults = simd_path(), codebook_tables(type), 0
+    weights = np.ones(src.shape[1], np.float32) if importance is None else importance
+    step = max(1, _PIECE // src.shape[1])
+    for start in range(0, len(src), step):
+        rows = slice(start, start + step)
+        blocks = np.empty(dst[rows].shape, np.uint8)
+        faults |= _codebooks.encode(path, tables, np.ascontiguousarray(to_f32(src[rows])), weights, blocks)
+        dst[rows] = blocks
+    return faults
 
 
 def _pack_ternary(src: NDArray[Any], type: str) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""One record for each tensor type. With its kernels in csrc/pack, that is all that is known of a type.
+"""One record for each tensor type. With its kernels in csrc, that is all that is known of a type.
 
 The sizes are written out, and tested against gguf's and ggml's, because gguf is slow to import, lags ggml,
 and is wrong for q8_1.
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ggufsmith.errors import UsageError
+from ggufsmith.quant.codebooks import Cells, Codebook, Signs
 from ggufsmith.quant.feedback.grids import NEAR, WIDE, Grid, signed, with_offset
 
 # The families of types among which a size target chooses.
@@ -43,7 +44,7 @@ class Format:
     # Weights in one block of a row, and the bytes that they take.
     block: int
     block_bytes: int
-    # Who writes it: csrc/pack, the gguf package, or the engine's kernels. None if it is only read.
+    # Who writes it: our packers, the gguf package, or the engine's kernels. None if it is only read.
     encoder: Literal["pack", "gguf", "engine"] | None = None
     uses_importance: bool = False
     # For rows that do not divide into its blocks. If they do not divide into the fallback's either, f16.
@@ -52,7 +53,7 @@ class Format:
     # A float type's error, relative and absolute: half a unit in the last place.
     float_error: tuple[float, float] | None = None
     # What error feedback searches. None if it has no solver.
-    grid: Grid | None = None
+    grid: Grid | Codebook | None = None
     # Mean squared error on Gaussian weights, relative to q4_0's.
     gaussian_error: float = math.inf
     # The families that offer it, and the one that a size target draws on if this is the output type.
@@ -174,13 +175,62 @@ _RECORDS = (
             "ggufsmith.expert_layout_version": 1,
         },
     ),
-    Format("iq1_s", 19, 256, 50),
-    Format("iq1_m", 29, 256, 56),
-    Format("iq2_xxs", 16, 256, 66),
-    Format("iq2_xs", 17, 256, 74),
-    Format("iq2_s", 22, 256, 82),
-    Format("iq3_xxs", 18, 256, 98),
-    Format("iq3_s", 21, 256, 110),
+    Format(
+        "iq1_s", 19, 256, 50, "pack", uses_importance=True, fallback="iq4_nl",
+        grid=Codebook(
+            32, 7, 1, Signs.GROUP_SHIFT, Cells(3, 0, 1, 32, 16),
+            usual_level=1.45, trials=3, trial_ratio=1.2, restored=0.5, feedback_trials=3,
+        ),
+        gaussian_error=30,
+    ),
+    Format(
+        "iq1_m", 29, 256, 56, "pack", uses_importance=True, fallback="iq4_nl",
+        grid=Codebook(
+            16, 7, 1, Signs.OCTET_SHIFT, Cells(3, 0, 1, 32, 16),
+            usual_level=1.45, trials=5, trial_ratio=1.15, restored=0.5, feedback_trials=4,
+        ),
+        gaussian_error=25,
+    ),
+    Format(
+        "iq2_xxs", 16, 256, 66, "pack", uses_importance=True, fallback="iq4_nl",
+        grid=Codebook(
+            32, 15, 1 / 8, Signs.EVEN, Cells(3, 0, 1, 32, 16),
+            usual_level=36, trials=5, trial_ratio=1.1, restored=0.5, feedback_trials=6,
+        ),
+        gaussian_error=15,
+    ),
+    Format(
+        "iq2_xs", 17, 256, 74, "pack", uses_importance=True, fallback="iq4_nl",
+        grid=Codebook(
+            16, 15, 1 / 8, Signs.EVEN, Cells(3, 0, 1, 32, 16),
+            usual_level=36, trials=5, trial_ratio=1.1, restored=0.5, feedback_trials=6,
+        ),
+        gaussian_error=12,
+    ),
+    Format(
+        "iq2_s", 22, 256, 82, "pack", uses_importance=True, fallback="iq4_nl",
+        grid=Codebook(
+            16, 15, 1 / 8, Signs.FREE, Cells(3, 0, 1, 32, 16),
+            usual_level=36, trials=5, trial_ratio=1.1, restored=0.5, feedback_trials=6,
+        ),
+        gaussian_error=9,
+    ),
+    Format(
+        "iq3_xxs", 18, 256, 98, "pack", uses_importance=True, fallback="iq4_nl",
+        grid=Codebook(
+            32, 15, 1 / 4, Signs.EVEN, Cells(12, 0, 0.64, 16, 8),
+            usual_level=42, trials=7, trial_ratio=1.07, restored=0.5, feedback_trials=8,
+        ),
+        gaussian_error=4.5,
+    ),
+    Format(
+        "iq3_s", 21, 256, 110, "pack", uses_importance=True, fallback="iq4_nl",
+        grid=Codebook(
+            32, 15, 1, Signs.FREE, Cells(12, 0, 0.64, 16, 8),
+            usual_level=11, trials=7, trial_ratio=1.07, restored=0.5, feedback_trials=8,
+        ),
+        gaussian_error=2.7,
+    ),
     Format("q1_0", 41, 128, 18),
     Format("q8_1", 9, 32, 36),
     Format("q8_k", 15, 256, 292),
@@ -202,7 +252,8 @@ FLOAT_TYPES = tuple(entry.name for entry in _RECORDS if entry.float_error)
 KERNEL_TYPES = tuple(entry.name for entry in _RECORDS if entry.encoder == "pack" and entry.block > 1)
 # The ggml types that can be written.
 ENCODABLE = tuple(name for name in GGML_IDS if FORMATS[name].encoder)
-GRIDS: Mapping[str, Grid] = {entry.name: entry.grid for entry in _RECORDS if entry.grid}
+GRIDS: Mapping[str, Grid | Codebook] = {entry.name: entry.grid for entry in _RECORDS if entry.grid}
+CODEBOOKS: Mapping[str, Codebook] = {name: grid for name, grid in GRIDS.items() if isinstance(grid, Codebook)}
 
 
 def by_name(type: str) -> Format:

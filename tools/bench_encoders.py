@@ -60,6 +60,9 @@ class Ggml:
     def pack_into(
         self, rows: Floats, blocks: NDArray[np.uint8], type: str, importance: Floats | None
     ) -> None:
+        if importance is None and type in formats.CODEBOOKS:
+            # ggml aborts without one for some of these types.
+            importance = np.ones(rows.shape[1], np.float32)
         weights = None if importance is None else importance.ctypes.data
         self._quantize(
             formats.FORMATS[type].ggml_id, rows.ctypes.data, blocks.ctypes.data, 0, *rows.shape, weights
@@ -87,6 +90,11 @@ def samples(model: Path, imatrix: Path | None, weights_a_tensor: int) -> Iterato
 def measure(ggml: Ggml, type: str, taken: list[Sample]) -> str:
     ours, theirs = Tally(), Tally()
     worst = (0.0, "")
+    # Both sides build their tables on first use.
+    for pack_into in (ggml.pack_into, codec.pack_into):
+        pack_into(
+            np.ones((1, 256), np.float32), np.empty((1, formats.row_bytes(type, 256)), np.uint8), type, None
+        )
     for sample in taken:
         blocks = np.zeros((len(sample.rows), formats.row_bytes(type, sample.rows.shape[1])), np.uint8)
         errors = []

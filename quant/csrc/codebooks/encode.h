@@ -1,0 +1,199 @@
+/* Rounds a block to its nearest codewords. Each lane holds 32 weights, which are one group or two.
+ *
+ * Each group finds its own best scale. Then the block's unit is chosen to suit those, the codewords are chosen
+ * again under the two stored scales nearest to each, and the unit is fitted to the result.
+ */
+
+/* Above this no f16 unit could reach a value, and its square might overflow. */
+#define EXCESSIVE 1e12f
+/* Keeps the least important weight of a group within the precision of a score. */
+#define LEAST_WEIGHT 0x1p-16f
+#define RUN 32
+#define UNIT_TRIALS 8
+
+/* A group's codes, and the weighted sums of level * level and level * value. */
+typedef struct {
+    Code codes[LARGEST_GROUP / OCTET];
+    vf qq, qx;
+} Rounded;
+
+/* What is known of eight groups. `w` is a share of `top_weight`, and that of the block's largest. */
+typedef struct {
+    const vf *x;
+    vf *w;
+    vf top_weight, scale, qq;
+    vi down;
+} Groups;
+
+/* Lane i of to[j] gets element j of the i-th run. Returns the bits of the largest magnitudes. */
+KERNEL vi load_sideways(const char *from, vf *to) {
+    vi largest = vi_set(0);
+    for (int j = 0; j < RUN; j += LANES) {
+        vi square[LANES];
+        for (int i = 0; i < LANES; i++) square[i] = vi_load(from + sizeof(float) * (RUN * i + j));
+        vi_transpose(square);
+        for (int i = 0; i < LANES; i++) {
+            to[j + i] = vf_of_bits(square[i]);
+            largest = vi_max(largest, vf_magnitude_bits(to[j + i]));
+        }
+    }
+    return largest;
+}
+
+INLINE void normalize_weights(Groups *g, int size, vf block_top) {
+    vf top = vf_set(0x1p-126f);
+    for (int i = 0; i < size; i++) top = vf_max(top, g->w[i]);
+    for (int i = 0; i < size; i++) g->w[i] = vf_add(vf_div(g->w[i], top), vf_set(LEAST_WEIGHT));
+    g->top_weight = vf_add(vf_div(top, vf_max(block_top, top)), vf_set(LEAST_WEIGHT));
+}
+
+KERNEL void round_at(const Codebook *book, const Groups *g, vf scale, vi down, int length, Rounded *r) {
+    const vf inverse = safe_divide(vf_set(1), scale);
+    vf qq = vf_zero(), qx = vf_zero();
+    for (int at = 0; at < book->group; at += OCTET) {
+        vf levels[OCTET];
+        r->codes[at / OCTET] = nearest(book, g->x + at, g->w + at, inverse, down, length, levels);
+        for (int i = 0; i < OCTET; i++) {
+            const vf weighted = vf_mul(g->w[at + i], levels[i]);
+            qq = vf_fma(weighted, levels[i], qq);
+            qx = vf_fma(weighted, g->x[at + i], qx);
+        }
+    }
+    r->qq = qq;
+    r->qx = qx;
+}
+
+/* How much less the squared error is than that of zeros. */
+INLINE vf explained(const Rounded *r, vf scale) {
+    return vf_mul(scale, vf_fnma(scale, r->qq, vf_add(r->qx, r->qx)));
+}
+
+KERNEL void search_scale(const Codebook *book, Groups *g) {
+    vf tried = likely_scale(book, g->x, g->w), best = vf_set(-1);
+    for (int i = 0; i < book->trials / 2; i++) tried = vf_scale(tried, 1 / book->trial_ratio);
+    g->scale = g->qq = vf_zero();
+    g->down = vi_set(0);
+    for (int i = 0; i < book->trials; i++, tried = vf_scale(tried, book->trial_ratio)) {
+        for (int down = 0; down <= (book->signs == GROUP_SHIFT); down++) {
+            Rounded r;
+            round_at(book, g, tried, vi_set(-down), book->trial_length, &r);
+            const vf fitted = vf_max(safe_divide(r.qx, r.qq), vf_zero()), gained = explained(&r, fitted);
+            const vi better = vf_less(best, gained);
+            best = vf_max(gained, best);
+            g->scale = vf_select(better, fitted, g->scale);
+            g->qq = vf_select(better, r.qq, g->qq);
+            g->down = vi_select(better, vi_set(-down), g->down);
+        }
+    }
+}
+
+/* The d whose multiples come nearest to the groups' own scales, before it is rounded to f16. */
+KERNEL float choose_unit(const Codebook *book, const Groups *groups, int count) {
+    vf largest = vf_zero();
+    for (int i = 0; i < count; i++) largest = vf_max(largest, groups[i].scale);
+    largest = vf_max_across(largest);
+    float best = INFINITY, chosen = 0;
+    for (int trial = 0; trial < UNIT_TRIALS; trial++) {
+        const vf unit = vf_scale(largest, 1 / ((float)(2 * book->top_scale + 2) - 0.5f * (float)trial));
+        vf error = vf_zero();
+        for (const Groups *g = groups; g < groups + count; g++) {
+            const vf stored = stored_scale(book, unrounded_scale(g->scale, unit));
+            const vf off = vf_fnma(multiple_of(stored), unit, g->scale);
+            error = vf_fma(vf_mul(vf_mul(g->qq, g->top_weight), off), off, error);
+        }
+        const float total = vf_first(vf_sum_across(error));
+        if (total < best) best = total, chosen = vf_first(unit);
+    }
+    return chosen / book->gain;
+}
+
+/* A subnormal f16 is coarse, and rounding it down would clip the largest weights. */
+INLINE float storable_unit(float d) {
+    return d < 64 * F16_SMALLEST ? ceilf(d / F16_SMALLEST - 0x1p-6f) * F16_SMALLEST + 0.0f
+                                 : float_of_half(half_of_float(d));
+}
+
+/* Gives the stored scales. */
+KERNEL vf round_under_unit(const Codebook *book, const Groups *g, vf unit, Rounded *r) {
+    const vf below = vf_sub(unrounded_scale(g->scale, unit), vf_set(0.5f));
+    const vf low = vf_min(stored_scale(book, below), vf_set(book->top_scale - 1.0f));
+    const vf high = vf_add(low, vf_set(1));
+    const vf low_scale = vf_mul(multiple_of(low), unit), high_scale = vf_mul(multiple_of(high), unit);
+    Rounded other;
+    round_at(book, g, low_scale, g->down, book->listed, r);
+    round_at(book, g, high_scale, g->down, book->listed, &other);
+    const vi better = vf_less(explained(r, low_scale), explained(&other, high_scale));
+    for (int i = 0; i < book->group / OCTET; i++) {
+        r->codes[i].words = vi_select(better, other.codes[i].words, r->codes[i].words);
+        r->codes[i].signs = vi_select(better, other.codes[i].signs, r->codes[i].signs);
+    }
+    r->qq = vf_select(better, other.qq, r->qq);
+    r->qx = vf_select(better, other.qx, r->qx);
+    return vf_select(better, high, low);
+}
+
+/* Least squares shrinks the weights, and a model feels that more than noise of the same size. This is a
+ * compromise with the unit that keeps their size. It stays near `d`, lest one important column decide it. */
+INLINE float fitted_unit(const Codebook *book, float d, float xx, float qx, float qq) {
+    if (!(qx > 0 && qq > 0)) return d;
+    const float least_squares = qx / qq, unshrunk = xx / qx;
+    const float fitted = (least_squares + book->restored * (unshrunk - least_squares)) / book->gain;
+    return fminf(fminf(fmaxf(fitted, 0.9f * d), 1.25f * d), F16_LARGEST);
+}
+
+INLINE void store_apart(int32_t *to, int apart, vi a) {
+    int32_t lanes[LANES];
+    vi_store(lanes, a);
+    for (int lane = 0; lane < LANES; lane++) to[lane * apart] = lanes[lane];
+}
+
+KERNEL int encode_block(const Codebook *book, const char *from, const float *importance, uint8_t *to) {
+    vf x[RUN], w[RUN];
+    const vi largest = load_sideways(from, x);
+    if (any_reaches(largest, FLOAT_EXPONENT)) return FAULT_NON_FINITE;
+    if (any_reaches(largest, bits_of_float(EXCESSIVE))) return FAULT_RANGE;
+    const vf block_top = vf_max_across(vf_of_bits(load_sideways((const char *)importance, w)));
+
+    const int size = book->group, count = RUN / size, octets = size / OCTET;
+    Groups groups[2];
+    for (int i = 0; i < count; i++) {
+        groups[i] = (Groups){.x = x + i * size, .w = w + i * size};
+        normalize_weights(&groups[i], size, block_top);
+        search_scale(book, &groups[i]);
+    }
+    const float wanted = choose_unit(book, groups, count);
+    if (wanted >= F16_OVERFLOW) return FAULT_RANGE;
+    const float d = storable_unit(wanted);
+
+    int32_t scales[BLOCK / 16], words[BLOCK / OCTET], signs[BLOCK / OCTET];
+    vf xx = vf_zero(), qx = vf_zero(), qq = vf_zero();
+    for (int i = 0; i < count; i++) {
+        const Groups *g = &groups[i];
+        Rounded r;
+        const vf stored = round_under_unit(book, g, vf_set(d * book->gain), &r), multiple = multiple_of(stored);
+        store_apart(scales + i, count, vf_truncate(stored));
+        for (int octet = 0; octet < octets; octet++) {
+            store_apart(words + i * octets + octet, RUN / OCTET, r.codes[octet].words);
+            store_apart(signs + i * octets + octet, RUN / OCTET, r.codes[octet].signs);
+        }
+        vf energy = vf_zero();
+        for (int j = 0; j < size; j++) energy = vf_fma(vf_mul(g->w[j], g->x[j]), g->x[j], energy);
+        xx = vf_fma(g->top_weight, energy, xx);
+        qx = vf_fma(vf_mul(g->top_weight, multiple), r.qx, qx);
+        qq = vf_fma(vf_mul(g->top_weight, multiple), vf_mul(multiple, r.qq), qq);
+    }
+    const uint16_t unit = half_of_float(fitted_unit(book, d, vf_first(vf_sum_across(xx)),
+                                                    vf_first(vf_sum_across(qx)), vf_first(vf_sum_across(qq))));
+    lay_out_blocks(book, &unit, scales, words, signs, 1, to);
+    return 0;
+}
+
+KERNEL int encode_row(const Codebook *book, const char *from, ptrdiff_t count, const float *importance,
+                      uint8_t *to) {
+    int faults = 0;
+    for (ptrdiff_t i = 0; i < count; i++) {
+        faults |= encode_block(book, from + i * BLOCK * sizeof(float), importance + i * BLOCK,
+                               to + i * book->block_bytes);
+    }
+    return faults;
+}

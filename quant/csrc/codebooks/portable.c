@@ -1,0 +1,3 @@
+#include "kernels.h"
+
+const Kernels portable_codebooks = KERNELS("portable");
