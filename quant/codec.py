@@ -21,7 +21,7 @@ SIMD_PATHS = _pack.paths()
 BLOCK_SCALES = np.dtype([("units", np.float16, 2), ("integers", np.int8, (2, 16))])
 
 _FLOAT_TYPES = {np.dtype(np.float32): "f32", np.dtype(np.float16): "f16", np.dtype(np.uint16): "bf16"}
-_IN_PACK = frozenset((*formats.FLOAT_TYPES, *formats.KERNEL_TYPES)).difference(formats.CODEBOOKS)
+_IN_PACK = frozenset((*formats.FLOAT_TYPES, *formats.KERNEL_TYPES)).difference(formats.CODEBOOK_TYPES)
 _PLAIN_NUMBERS = {"i8": "<i1", "i16": "<i2", "i32": "<i4", "i64": "<i8", "f64": "<f8"}
 _FAULT_NON_FINITE = 1
 # The codebook kernels take contiguous f32, so a matrix reaches them in pieces of about this many weights.
@@ -55,7 +55,7 @@ def pack_into(
     _check_pair(src, dst, type)
     if importance is not None:
         importance = checked_importance(importance, src.shape[1])
-    if type in formats.CODEBOOKS:
+    if type in formats.CODEBOOK_TYPES:
         faults = _pack_codewords(src, dst, type, importance)
     elif type in _IN_PACK:
         faults = _pack.pack(simd_path(), src, _float_id(src), dst, _id(type), importance, keep_grid)
@@ -94,9 +94,9 @@ def unpack(
         raise UsageError(f"blocks must be uint8, not {rows.dtype}")
     if rows.strides[1] != 1:
         rows = np.ascontiguousarray(rows)
-    if type in formats.CODEBOOKS and out.flags.c_contiguous:
+    if type in formats.CODEBOOK_TYPES and out.flags.c_contiguous:
         _codebooks.decode(simd_path(), codebook_tables(type), np.ascontiguousarray(rows), out)
-    elif type in formats.CODEBOOKS:
+    elif type in formats.CODEBOOK_TYPES:
         out[...] = unpack(blocks, type)
     elif type not in _IN_PACK:
         out[...] = _unpack_elsewhere(rows, type).reshape(shape)
@@ -179,7 +179,7 @@ def checked_importance(importance: NDArray[Any], cols: int) -> NDArray[np.float3
 
 
 def codebook_tables(type: str) -> bytes:
-    return codebooks.tables(formats.CODEBOOKS[type], _id(type))
+    return codebooks.tables(formats.CODEBOOK_TYPES[type], _id(type))
 
 
 def _id(type: str) -> int:

@@ -181,7 +181,7 @@ _RECORDS = (
             32, 7, 1, Signs.GROUP_SHIFT, Cells(3, 0, 1, 32, 16),
             usual_level=1.45, trials=3, trial_ratio=1.2, restored=0.5, feedback_trials=3,
         ),
-        gaussian_error=30,
+        gaussian_error=28.5, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),
     Format(
         "iq1_m", 29, 256, 56, "pack", uses_importance=True, fallback="iq4_nl",
@@ -189,7 +189,7 @@ _RECORDS = (
             16, 7, 1, Signs.OCTET_SHIFT, Cells(3, 0, 1, 32, 16),
             usual_level=1.45, trials=5, trial_ratio=1.15, restored=0.5, feedback_trials=4,
         ),
-        gaussian_error=25,
+        gaussian_error=24.3, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),
     Format(
         "iq2_xxs", 16, 256, 66, "pack", uses_importance=True, fallback="iq4_nl",
@@ -197,7 +197,7 @@ _RECORDS = (
             32, 15, 1 / 8, Signs.EVEN, Cells(3, 0, 1, 32, 16),
             usual_level=36, trials=5, trial_ratio=1.1, restored=0.5, feedback_trials=6,
         ),
-        gaussian_error=15,
+        gaussian_error=15, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),
     Format(
         "iq2_xs", 17, 256, 74, "pack", uses_importance=True, fallback="iq4_nl",
@@ -205,7 +205,7 @@ _RECORDS = (
             16, 15, 1 / 8, Signs.EVEN, Cells(3, 0, 1, 32, 16),
             usual_level=36, trials=5, trial_ratio=1.1, restored=0.5, feedback_trials=6,
         ),
-        gaussian_error=12,
+        gaussian_error=11.3, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),
     Format(
         "iq2_s", 22, 256, 82, "pack", uses_importance=True, fallback="iq4_nl",
@@ -213,7 +213,7 @@ _RECORDS = (
             16, 15, 1 / 8, Signs.FREE, Cells(3, 0, 1, 32, 16),
             usual_level=36, trials=5, trial_ratio=1.1, restored=0.5, feedback_trials=6,
         ),
-        gaussian_error=9,
+        gaussian_error=7.88, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),
     Format(
         "iq3_xxs", 18, 256, 98, "pack", uses_importance=True, fallback="iq4_nl",
@@ -221,7 +221,7 @@ _RECORDS = (
             32, 15, 1 / 4, Signs.EVEN, Cells(12, 0, 0.64, 16, 8),
             usual_level=42, trials=7, trial_ratio=1.07, restored=0.5, feedback_trials=8,
         ),
-        gaussian_error=4.5,
+        gaussian_error=4.26, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),
     Format(
         "iq3_s", 21, 256, 110, "pack", uses_importance=True, fallback="iq4_nl",
@@ -229,7 +229,7 @@ _RECORDS = (
             32, 15, 1, Signs.FREE, Cells(12, 0, 0.64, 16, 8),
             usual_level=11, trials=7, trial_ratio=1.07, restored=0.5, feedback_trials=8,
         ),
-        gaussian_error=2.7,
+        gaussian_error=2.27, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),
     Format("q1_0", 41, 128, 18),
     Format("q8_1", 9, 32, 36),
@@ -253,7 +253,9 @@ KERNEL_TYPES = tuple(entry.name for entry in _RECORDS if entry.encoder == "pack"
 # The ggml types that can be written.
 ENCODABLE = tuple(name for name in GGML_IDS if FORMATS[name].encoder)
 GRIDS: Mapping[str, Grid | Codebook] = {entry.name: entry.grid for entry in _RECORDS if entry.grid}
-CODEBOOKS: Mapping[str, Codebook] = {name: grid for name, grid in GRIDS.items() if isinstance(grid, Codebook)}
+CODEBOOK_TYPES: Mapping[str, Codebook] = {
+    name: grid for name, grid in GRIDS.items() if isinstance(grid, Codebook)
+}
 
 
 def by_name(type: str) -> Format:
@@ -268,10 +270,10 @@ def members(family: str) -> tuple[str, ...]:
 
 def family_of(label: str) -> str | None:
     """The family that a size target draws on, for a type's or a recipe's name in lower case."""
-    if label.startswith(("iq1", "iq2", "iq3")):
-        return CODEBOOKS
     if label in FORMATS:
         return FORMATS[label].family
+    if label.startswith(("iq1", "iq2", "iq3")):
+        return CODEBOOKS
     return IQ4 if label.startswith(IQ4) else K_QUANTS
 
 

@@ -60,7 +60,7 @@ class Ggml:
     def pack_into(
         self, rows: Floats, blocks: NDArray[np.uint8], type: str, importance: Floats | None
     ) -> None:
-        if importance is None and type in formats.CODEBOOKS:
+        if importance is None and type in formats.CODEBOOK_TYPES:
             # ggml aborts without one for some of these types.
             importance = np.ones(rows.shape[1], np.float32)
         weights = None if importance is None else importance.ctypes.data

@@ -15,7 +15,7 @@ from ggufsmith.quant.codebooks import OCTET, Codebook
 from ggufsmith.quant.feedback.bands import Band, carried_errors, storable_units, to_f16
 from ggufsmith.quant.feedback.factoring import Factor
 from ggufsmith.quant.feedback.grids import SUPER_BLOCK, Floats
-from ggufsmith.quant.formats import CODEBOOKS, row_bytes
+from ggufsmith.quant.formats import CODEBOOK_TYPES, row_bytes
 
 # The share of the rows' shrinkage that is undone. Noise in a matrix's outputs partly cancels further on,
 # whereas shrinkage adds up over the experts and the layers.
@@ -73,7 +73,7 @@ class CodewordRounding:
     """Rounds bands of rows to one codebook type."""
 
     def __init__(self, factor: Factor, type: str) -> None:
-        self._factor, self._type, self._book = factor, type, CODEBOOKS[type]
+        self._factor, self._type, self._book = factor, type, CODEBOOK_TYPES[type]
         self._tables = codec.codebook_tables(type)
         self._groups = _by_octets(factor)
 

@@ -67,7 +67,7 @@ def test_a_bad_weight_in_the_last_piece_is_a_weight_error(bad, message):
     [
         (lambda: ggufsmith.quantize(np.zeros(32), "q4_k_m"), "not a ggml type"),
         (lambda: ggufsmith.quantize(np.zeros(32), 8), "must be a name"),
-        (lambda: ggufsmith.quantize(np.zeros(256), "iq2_xs"), "cannot write"),
+        (lambda: ggufsmith.quantize(np.zeros(256), "q8_k"), "cannot write"),
         (lambda: ggufsmith.quantize(np.zeros(33), "q8_0"), "do not divide"),
         (lambda: ggufsmith.quantize(np.zeros(32, np.uint16), "q8_0"), "not floats"),
         (lambda: ggufsmith.quantize(1.0, "f16"), "no rows"),

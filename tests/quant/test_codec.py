@@ -165,8 +165,8 @@ def test_an_unknown_code_path_is_refused(monkeypatch):
 
 
 def test_types_without_kernels_are_still_read():
-    blocks = packing.ggml_pack(packing.lifelike(2, 256), "iq3_s")
-    np.testing.assert_array_equal(codec.unpack(blocks, "iq3_s"), packing.ggml_unpack(blocks, "iq3_s"))
+    blocks = packing.ggml_pack(packing.lifelike(2, 256), "nvfp4")
+    np.testing.assert_array_equal(codec.unpack(blocks, "nvfp4"), packing.ggml_unpack(blocks, "nvfp4"))
     assert codec.unpack(np.array([[-3, 70000]], "<i4").view(np.uint8), "i32").tolist() == [[-3, 70000]]
     with pytest.raises(UnsupportedError, match="can decode q8_k"):
         codec.unpack(np.zeros((1, 292), np.uint8), "q8_k")

@@ -7,6 +7,7 @@ from ggufsmith.quant import codec, formats
 from support import packing
 
 SEARCHED = [type for type in formats.KERNEL_TYPES if type != "q8_0"]
+WITH_LEVELS = [type for type in SEARCHED if type not in formats.CODEBOOK_TYPES]
 
 
 def importances(cols):
@@ -40,7 +41,7 @@ def test_awkward_blocks_are_finite_and_alike_on_every_path(type, path):
         assert not ours.decoded[~values.any(axis=1)].any()
 
 
-@pytest.mark.parametrize("type", SEARCHED)
+@pytest.mark.parametrize("type", WITH_LEVELS)
 def test_no_awkward_row_is_far_worse_than_ggmls(type):
     values = np.concatenate([outliers(seed) for seed in range(4)])
     ours, theirs = (
@@ -77,7 +78,7 @@ def test_importance_lowers_the_weighted_error_whatever_its_unit(type):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("type", SEARCHED)
+@pytest.mark.parametrize("type", WITH_LEVELS)
 def test_a_few_important_columns_do_not_wreck_the_others(type):
     random = np.random.default_rng(0)
     values = packing.lifelike(128, 4096)

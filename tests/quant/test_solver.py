@@ -11,12 +11,13 @@ from ggufsmith.quant.errors import NonFiniteError, RangeError
 from ggufsmith.quant.feedback import factoring
 from ggufsmith.quant.feedback.factoring import factor, typical
 from ggufsmith.quant.feedback.solver import solve
-from ggufsmith.quant.formats import FORMATS, GRIDS
+from ggufsmith.quant.formats import CODEBOOK_TYPES, FORMATS, GRIDS
 from support import native, packing
 
 pytestmark = pytest.mark.kernels
 COLUMNS = 512
 DAMPING = 0.01
+WITH_LEVELS = [kind for kind in GRIDS if kind not in CODEBOOK_TYPES]
 
 
 def correlated(seed, width):
@@ -73,7 +74,7 @@ def relative_errors(blocks, weights, kind):
     return np.linalg.norm(decoded(blocks, kind) - weights, axis=1) / np.linalg.norm(weights, axis=1)
 
 
-@pytest.mark.parametrize("kind", GRIDS)
+@pytest.mark.parametrize("kind", WITH_LEVELS)
 def test_the_blocks_hold_what_the_solver_chose(kind, monkeypatch):
     damped = HESSIAN + DAMPING * typical(HESSIAN.diagonal()) * np.eye(COLUMNS)
 
@@ -88,7 +89,7 @@ def test_the_blocks_hold_what_the_solver_chose(kind, monkeypatch):
     assert disagreement() > bound
 
 
-@pytest.mark.parametrize("kind", GRIDS)
+@pytest.mark.parametrize("kind", WITH_LEVELS)
 def test_feedback_gains_over_importance_weights_what_the_factor_promises(kind):
     def loss(blocks):
         return row_losses(decoded(blocks, kind) - WEIGHTS, HESSIAN).sum()
@@ -99,7 +100,7 @@ def test_feedback_gains_over_importance_weights_what_the_factor_promises(kind):
     assert loss(solve(WEIGHTS, weakened(made, 0.5), kind).blocks) > bound
 
 
-@pytest.mark.parametrize("kind", GRIDS)
+@pytest.mark.parametrize("kind", WITH_LEVELS)
 def test_rows_of_next_to_nothing_stay_so(kind):
     weights = np.float32([[0], [1e-30]]).repeat(COLUMNS, axis=1)
     values = decoded(solved(weights, kind).blocks, kind)
@@ -108,7 +109,7 @@ def test_rows_of_next_to_nothing_stay_so(kind):
     assert np.abs(values[1]).max() <= 2.0**-24
 
 
-@pytest.mark.parametrize("kind", GRIDS)
+@pytest.mark.parametrize("kind", WITH_LEVELS)
 def test_a_constant_or_an_outlier_lands_within_half_a_step(kind, monkeypatch):
     weights = WEIGHTS[2:4].copy()
     weights[0], weights[1, 7] = 0.5, 1e5 if "_1" not in kind else 1e4
@@ -118,7 +119,7 @@ def test_a_constant_or_an_outlier_lands_within_half_a_step(kind, monkeypatch):
     assert (relative_errors(solved(weights, kind).blocks, weights, kind) > step / 2).all()
 
 
-@pytest.mark.parametrize("kind", GRIDS)
+@pytest.mark.parametrize("kind", WITH_LEVELS)
 def test_lopsided_and_tiny_rows_stay_close(kind, monkeypatch):
     weights = np.stack([np.abs(WEIGHTS[4]), WEIGHTS[5] * 1e-3])
     # A weight bears its own rounding, and about as much again from the others: the root of 2 in all.

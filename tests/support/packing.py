@@ -27,6 +27,8 @@ class Packed(NamedTuple):
 
 def on_path(path, src, type, importance=None, keep_grid=False):
     """Packs, unpacks and compares on one code path."""
+    if path == EMULATED and type in formats.CODEBOOK_TYPES:
+        return _emulated_codewords(src, type, importance)
     if path == EMULATED:
         return _emulated(src, type, importance, keep_grid)
     with mock.patch.dict(os.environ, {codec.SIMD_VARIABLE: path}):
@@ -53,6 +55,24 @@ def _emulated(src, type, importance, keep_grid):
         floats[: src.size].reshape(src.shape),
         None if src.shape[1] % 32 else floats[src.size :].reshape(3, len(src), -1),
     )
+
+
+def run_codebook_driver(type, counts, arrays):
+    tables = codec.codebook_tables(type)
+    request = np.array([len(tables), *counts], np.int64).tobytes() + tables
+    program = native.build("codebooks_driver.c", "codebooks/neon.c")
+    return native.run(program, input=request + b"".join(a.tobytes() for a in arrays), cpu="cortex-a53")
+
+
+def _emulated_codewords(src, type, importance):
+    weights = np.ones(src.shape[1]) if importance is None else importance
+    reply = run_codebook_driver(type, [*src.shape, 0, 0], [codec.to_f32(src), weights.astype(np.float32)])
+    if reply[0]:
+        raise NonFiniteError if reply[0] & 1 else RangeError
+    size = formats.nbytes(type, src.shape)
+    blocks = np.frombuffer(reply, np.uint8, size, 8).reshape(len(src), -1)
+    decoded = np.frombuffer(reply, np.float32, offset=8 + size).reshape(src.shape)
+    return Packed(blocks, decoded, codec.compare(decoded.view(np.uint8), "f32", src))
 
 
 def gguf_pack(values, type):
@@ -85,6 +105,9 @@ def _pointer(array):
 
 
 def ggml_pack(values, type, importance=None):
+    if importance is None and type in formats.CODEBOOK_TYPES:
+        # ggml aborts without one for some of these types.
+        importance = np.ones(values.shape[1], np.float32)
     blocks = np.zeros((len(values), formats.row_bytes(type, values.shape[1])), np.uint8)
     counts = map(ctypes.c_int64, (0, *values.shape))
     entry = formats.FORMATS[type]

@@ -8,7 +8,7 @@ from ggufsmith.commands.verify.blocks import compare_blocks
 from ggufsmith.commands.verify.bounds import Rounding
 from ggufsmith.quant import codec, formats
 
-TYPES = [*formats.KERNEL_TYPES, "tq1_0", "tq2_0"]
+TYPES = [name for name in formats.ENCODABLE if formats.FORMATS[name].levels]
 SHAPE = (32, 512)
 KINDS = {
     "normal": lambda random: random.normal(0, 0.02, SHAPE),

@@ -1,0 +1,58 @@
+/* Runs the NEON codebook kernels on the request in standard input: a Request, the tables, then the arrays.
+ *
+ * With no trials, it takes floats and importance, and gives the faults as an int64, the blocks and their
+ * decoded values. With trials, it takes the inputs of a Group, and gives its outputs.
+ */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "codebooks/codebooks.h"
+
+typedef struct {
+    int64_t tables_size, rows, cols, trials, finalists;
+} Request;
+
+static void *take(size_t size) {
+    void *data = malloc(size);
+    if (!data || fread(data, 1, size, stdin) != size) exit(1);
+    return data;
+}
+
+static void pack(const Request *r, const Codebook *book) {
+    const char *floats = take(4 * r->rows * r->cols);
+    const float *importance = take(4 * r->cols);
+    const size_t count = r->cols / BLOCK, row_size = count * book->block_bytes;
+    uint8_t *blocks = calloc(r->rows, row_size);
+    char *decoded = calloc(r->rows, 4 * r->cols);
+    int64_t faults = 0;
+    for (int64_t row = 0; row < r->rows; row++)
+        faults |= neon_codebooks.encode(book, floats + 4 * row * r->cols, count, importance, blocks + row * row_size);
+    neon_codebooks.decode(book, blocks, r->rows * count, decoded);
+    fwrite(&faults, sizeof faults, 1, stdout);
+    fwrite(blocks, row_size, r->rows, stdout);
+    fwrite(decoded, 4 * r->cols, r->rows, stdout);
+}
+
+static void round_group(const Request *r, const Codebook *book) {
+    const size_t line = 4 * r->rows, size = book->group;
+    Group group = {.rows = r->rows, .trials = r->trials, .finalists = r->finalists};
+    group.targets = take(size * line);
+    group.root = take(4 * size * size);
+    group.feedback = take(4 * size * size);
+    group.units = take(line);
+    group.values = calloc(size, line);
+    group.codes = calloc(2 * size / OCTET, line);
+    group.scales = calloc(1, line);
+    group.loss = calloc(1, line);
+    neon_codebooks.round_group(book, &group);
+    fwrite(group.values, size, line, stdout);
+    fwrite(group.codes, 2 * size / OCTET, line, stdout);
+    fwrite(group.scales, 1, line, stdout);
+    fwrite(group.loss, 1, line, stdout);
+}
+
+int main(void) {
+    const Request *r = take(sizeof(Request));
+    (r->trials ? round_group : pack)(r, take(r->tables_size));
+    return 0;
+}
