@@ -186,7 +186,7 @@ class Shapes:
             role = "assistant"
             if not calls and isinstance(_decoded(content), dict | list):
                 content, calls = "", _decoded(content)
-        message = {"role": role, "content": content}
+        message: Message = {"role": role, "content": content}
         if calls:
             message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
         message |= {key: fields.pop(key) for key in (*REASONING, "name", "tool_call_id") if key in fields}
