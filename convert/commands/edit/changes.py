@@ -13,6 +13,7 @@ from ggufsmith.commands.edit import coercion
 from ggufsmith.errors import UsageError
 from ggufsmith.gguf_io.header import Metadata, MetaValue, type_name
 from ggufsmith.gguf_io.header.values import plain
+from ggufsmith.model.build_needs import build_notes
 from ggufsmith.vocab.build import keep_name_loadable
 from ggufsmith.vocab.pre_tokenizers import check_override
 from ggufsmith.vocab.vocabulary import BYTE_LEVEL
@@ -66,7 +67,8 @@ def edited(
     if result.get("general.name") is not metadata.get("general.name"):
         keep_name_loadable(result, ctx)
     if _is_byte_level(result) and _PRE in result and result[_PRE] is not metadata.get(_PRE):
-        check_override(str(result[_PRE]), ctx)
+        check_override(str(result[_PRE]))
+        ctx.note(*build_notes(result))
     _list_named_templates(metadata, result)
     changes = tuple(_changes(metadata, result))
     ctx.note(*_cautions(result, changes))
