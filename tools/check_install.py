@@ -48,7 +48,7 @@ def lower_bounds() -> list[str]:
 def check_lower_bounds(programs: Path, folder: Path) -> None:
     """The oldest releases must write the same files as the newest, which are installed now."""
     python = programs / "python"
-    exercise = [python, ROOT / "tools" / "exercise_install.py", MODEL]
+    exercise = (python, ROOT / "tools" / "exercise_install.py", MODEL)
     newest = subprocess.check_output(exercise, cwd=folder, text=True)
     pins = lower_bounds()
     subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *pins], check=True)

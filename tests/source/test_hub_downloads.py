@@ -247,6 +247,20 @@ def test_ctrl_c_ends_a_stalled_transfer_and_leaves_nothing(xet, flags, hub, fold
     assert tensors(MODEL) == tensors(folder)
 
 
+def test_an_interrupted_xet_download_lets_go_of_its_file(hub, folder):
+    """As in a notebook. A transfer that went on would hold the file's lock against the second run."""
+
+    def interrupt(progress):
+        if hub.stalled.is_set():
+            raise KeyboardInterrupt
+
+    hub.xet, hub.habit = True, "stall"
+    with pytest.raises(KeyboardInterrupt):
+        gguf_bytes(MODEL, progress=interrupt)
+    hub.habit = None
+    assert tensors(MODEL) == tensors(folder)
+
+
 def test_a_rerun_removes_what_a_killed_download_left(hub, folder, tmp_path):
     blobs = cache_files(["config.json"]).parents[1] / "blobs"
     left = blobs / f"{hub.entry(hub.main[MODEL], WEIGHTS)['oid']}.0123abcd.incomplete"

@@ -180,7 +180,8 @@ class AwaitedFile(RemoteFile):
         return self._local.read_into(offset, buffer)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        (self._local or super()).read_into(offset, buffer)
+        read = super().read_into if self._local is None else self._local.read_into
+        read(offset, buffer)
 
     def release(self, offset: int, length: int) -> None:
         if self._local is not None:
