@@ -17,6 +17,7 @@ from ggufsmith.commands.estimate import catalogue
 from ggufsmith.errors import SourceError, UsageError
 from support import llama, tiny
 from support.hub import Hub
+from support.stacks import write_importance
 
 # Total and active parameters in billions, as their makers state them.
 PUBLISHED = {
@@ -113,12 +114,16 @@ def test_an_unknown_name_gets_a_suggestion(offline, capsys):
 @pytest.mark.parametrize(("family", "outtypes"), [("granitemoe", "all"), ("llama", None)])
 def test_sizes_equal_the_files(family, outtypes, tmp_path):
     folder = tiny.checkpoint(family)
-    result = ggufsmith.estimate(folder, outtypes)
+    imatrix = write_importance(tmp_path / "imatrix", ggufsmith.convert(folder, tmp_path / "a.gguf").path)
+    result = ggufsmith.estimate(folder, outtypes, imatrix=imatrix)
     assert result.origin == "checkpoint"
     assert result.parameters == sum(parameter.numel() for parameter in tiny.load(folder).parameters())
-    written = ggufsmith.convert(folder, tmp_path / "{ftype}.gguf", [size.outtype for size in result.sizes])
+    names = [size.outtype for size in result.sizes]
+    written = ggufsmith.convert(folder, tmp_path / "{ftype}.gguf", names, imatrix=imatrix)
     for size, path in zip(result.sizes, (file.path for file in written.files), strict=True):
         assert size.size == path.stat().st_size, size.outtype
+        if size.outtype == "q2_0":
+            continue  # gguf cannot read it
         tensors = gguf.GGUFReader(path).tensors
         assert size.expert_size == sum(tensor.n_bytes for tensor in tensors if "_exps" in tensor.name)
         assert size.other_size == sum(tensor.n_bytes for tensor in tensors) - size.expert_size

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 from ggufsmith.gguf_io.imatrix_files import write_imatrix
+from ggufsmith.planning.importance_needs import importance_problems, needs_importance
 from ggufsmith.planning.options import TypeOptions
 from ggufsmith.planning.tensor_types import OUTTYPES, choose_types
+from support import llama
 from support.opening import noting
 from support.stacks import gguf_model, peer_types, write_stack
 
 # The ternary types follow llama.cpp's converter instead.
-SHARED = [name for name in OUTTYPES if name not in ("q8align", "tq1_0", "tq2_0")]
+SHARED = [name for name in OUTTYPES if name not in ("q8align", "tq1_0", "tq2_0", "q2_0")]
 STACKS = {
     "dense": {"layers": 33},
     "tied, grouped queries": {"layers": 19, "tied": True, "kv_heads": 2},
@@ -19,6 +21,9 @@ STACKS = {
     "65B": {"layers": 80},
     "8 experts": {"layers": 17, "experts": 8, "kv_heads": 2},
     "16 experts after dense layers": {"layers": 26, "experts": 16, "dense_layers": 3},
+    "8 experts, 70B": {"layers": 80, "experts": 8, "kv_heads": 4},
+    "3 experts": {"layers": 17, "experts": 3},
+    "rows of 64": {"layers": 9, "hidden": 320, "width": 96},
     "fused attention": {"layers": 24, "fused_qkv": True},
     "hybrid": {"layers": 48, "attends": lambda layer: layer % 4 == 3},
     "rows of 32": {"layers": 16, "hidden": 96, "width": 160, "tied": True},
@@ -38,6 +43,7 @@ def test_every_recipe(stack, tmp_path):
     model = gguf_model(path)
     for outtype in SHARED:
         assert ours(model, outtype) == peer_types(path, outtype), outtype
+    assert ours(model, "q2_0") == peer_types(path, "q2_0", newer=True)
 
 
 def test_an_importance_matrix_changes_the_same_tensors(tmp_path):
@@ -52,7 +58,7 @@ def test_an_importance_matrix_changes_the_same_tensors(tmp_path):
         assert types == peer_types(path, outtype, "--imatrix", imatrix), outtype
         if types != ours(model, outtype):
             changed.add(outtype)
-    assert changed == {"q4_0", "q5_0", "iq4_nl", "iq4_xs"}
+    assert changed == {"q4_0", "q5_0", "iq4_nl", "iq4_xs", "iq3_xxs"}
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -82,10 +88,24 @@ def test_overrides(flags, options, tied, tmp_path):
     assert ours(gguf_model(path), "q4_k_m", **options) == peer_types(path, "q4_k_m", *flags.split())
 
 
+def test_importance_is_demanded_where_llama_quantize_demands_it(tmp_path):
+    path = write_stack(tmp_path / "in.gguf", layers=8)
+    model, options = gguf_model(path), TypeOptions()
+    demanding = set()
+    for outtype in (name for name in SHARED if name.startswith("iq")):
+        theirs = "will require an imatrix" in llama.run("llama-quantize", "--dry-run", path, outtype).stderr
+        choice = choose_types(model, outtype, options, noting(None))
+        assert any(importance_problems(model, choice)) == needs_importance(outtype, options) == theirs, (
+            outtype
+        )
+        demanding |= {outtype} if theirs else set()
+    assert "iq3_xs" in demanding and "iq3_m" not in demanding
+
+
 def test_aliases_and_numbers(tmp_path):
     path = write_stack(tmp_path / "in.gguf", layers=9)
     model = gguf_model(path)
-    for name in ("Q3_K", "q4_K", "Q5_k", "MXFP4_MoE", "17", "2", "30"):
+    for name in ("Q3_K", "q4_K", "Q5_k", "MXFP4_MoE", "17", "2", "30", "IQ2_M", "24"):
         assert ours(model, name) == peer_types(path, name), name
 
 

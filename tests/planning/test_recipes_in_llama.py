@@ -1,5 +1,6 @@
 """Each recipe on real architectures, straight from the checkpoint, against the real llama.cpp."""
 
+import gguf
 import numpy as np
 import pytest
 
@@ -8,9 +9,12 @@ from ggufsmith.model.importance import load_importance
 from ggufsmith.planning.tensor_types import OUTTYPES
 from support import llama, tiny
 from support.opening import noting
-from support.stacks import file_types, gguf_model, peer_types
+from support.stacks import file_types, gguf_model, peer_types, write_importance
 
-RECIPES = [name for name in OUTTYPES if name not in ("f32", "q8align", "tq1_0", "tq2_0")]
+CODEBOOK_RECIPES = [name for name in OUTTYPES if name.startswith(("iq1", "iq2", "iq3"))]
+RECIPES = [
+    name for name in OUTTYPES if name not in ("f32", "q8align", "tq1_0", "tq2_0", "q2_0", *CODEBOOK_RECIPES)
+]
 SHORT_TEXT = "The router sends each token over"
 
 
@@ -26,6 +30,27 @@ def test_each_recipe_has_the_peers_types_and_runs(family, tmp_path):
         # Unrelated logits would give 2.
         bound = 0.8 if file.bits_per_weight < 4 else 0.2
         assert np.median(llama.logit_errors(logits, reference)) < bound, file.outtype
+        file.path.unlink()
+
+
+@pytest.mark.parametrize("family", ["dbrx", "qwen3_moe", "minimax_m2"])
+def test_each_codebook_recipe_has_the_peers_types_and_runs(family, tmp_path):
+    folder = tiny.checkpoint(family, wide=True)
+    exact = ggufsmith.convert(folder, tmp_path / "exact.gguf", "f32").path
+    imatrix = write_importance(tmp_path / "imatrix.gguf", exact)
+    sources = {tensor.name: tensor.data for tensor in gguf.GGUFReader(exact).tensors}
+    result = ggufsmith.convert(folder, tmp_path / "{ftype}.gguf", CODEBOOK_RECIPES, imatrix=imatrix)
+    assert len(result.files) == 10 and any("no data for" in note for note in result.notes)
+    for file in result.files:
+        assert file_types(file.path) == peer_types(exact, file.outtype, "--imatrix", imatrix), file.outtype
+        # At so few bits a random model's logits say little, so each matrix answers for itself.
+        for tensor in gguf.GGUFReader(file.path).tensors:
+            source = sources[tensor.name]
+            error = np.square(gguf.dequantize(tensor.data, tensor.tensor_type) - source).sum(axis=-1)
+            # Zeros would give 1, and another row's weights 2.
+            assert (error <= 0.5 * np.square(source).sum(axis=-1)).all(), (file.outtype, tensor.name)
+        _, logits = llama.logits(file.path, SHORT_TEXT)
+        assert np.isfinite(logits).all() and logits.std() > 0, file.outtype
         file.path.unlink()
 
 

@@ -7,14 +7,23 @@ import pytest
 import ggufsmith
 from ggufsmith.planning import size_target
 from support import llama, tiny
+from support.stacks import write_importance
 
 NARROW = {"q4_0", "q4_1", "q5_0", "q5_1", "q8_0"}
 K_QUANTS = {"q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_0"}
+BLIND = K_QUANTS | {"iq4_xs", "iq4_nl", "iq3_s"}
+ALL = BLIND | {"iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs"}
 
 
 @pytest.fixture(scope="module")
 def source():
     return tiny.checkpoint("qwen3_moe", wide=True)
+
+
+@pytest.fixture(scope="module")
+def imatrix(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("imatrix")
+    return write_importance(folder / "imatrix.gguf", ggufsmith.convert(source, folder / "a.gguf", "f32").path)
 
 
 def types_of(plan):
@@ -52,6 +61,37 @@ def test_the_fixed_rule_says_so_and_favours_attention_over_experts(source, tmp_p
     types = types_of(result)
     assert bits(types["blk.0.attn_v.weight"]) > bits(types["blk.0.ffn_up_exps.weight"])
     assert np.isfinite(llama.logits(tmp_path / "a.gguf")[1]).all()
+
+
+@pytest.mark.parametrize("outtype", ["iq1_s", "iq2_m", "iq3_xs"])
+def test_a_codebook_output_type_draws_on_all_types(source, imatrix, outtype):
+    used = set()
+    for target in (2.2, 2.6, 3.2, 4.2, 6):
+        plan = ggufsmith.plan(source, outtype=outtype, target_bpw=target, imatrix=imatrix)
+        types = types_of(plan)
+        assert target - 0.45 < 8 * plan.size / plan.parameters <= target
+        assert bits(types["blk.0.attn_v.weight"]) >= bits(types["blk.0.ffn_up_exps.weight"])
+        assert {types["token_embd.weight"], types["output.weight"]} <= BLIND
+        used |= set(types.values())
+    assert used <= ALL and used - BLIND and used & K_QUANTS
+
+
+def test_without_importance_a_target_takes_no_type_that_needs_it(source, tmp_path):
+    result = ggufsmith.convert(source, tmp_path / "a.gguf", "iq2_xxs", target_bpw=3.3)
+    assert set(types_of(result).values()) <= BLIND
+
+
+def test_a_target_that_is_too_small_names_the_way_down(source, imatrix):
+    def advice(source, outtype, **options):
+        with pytest.raises(ggufsmith.UsageError, match="too small") as raised:
+            ggufsmith.plan(source, outtype=outtype, target_bpw=1, **options)
+        return " ".join(raised.value.problems[1:])
+
+    assert "q4_k_m" in advice(source, "q4_0")
+    assert "with --outtype iq2_m and --imatrix or --calibration," in advice(source, "q4_k_m")
+    assert "with --outtype iq2_m," in advice(source, "q4_k_m", imatrix=imatrix)
+    assert "with --imatrix or --calibration," in advice(source, "iq2_m")
+    assert advice(source, "iq2_m", imatrix=imatrix) == ""
 
 
 def test_pinned_types_stay_and_floats_are_relabelled(source):

@@ -23,7 +23,10 @@ from ggufsmith.planning.outputs import Output, outtypes_of
 from ggufsmith.planning.tensor_types import OUTTYPES
 from ggufsmith.quant.tensor_names import is_routed
 
-_USUAL = ("bf16", "q8align", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "iq4_xs", "q3_k_m", "q2_k")
+_USUAL = (
+    *("bf16", "q8align", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "iq4_xs", "q3_k_m", "q2_k"),
+    *("iq3_xxs", "iq2_m", "iq2_xxs", "iq1_m"),
+)
 
 
 @dataclass(frozen=True)
