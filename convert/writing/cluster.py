@@ -1,13 +1,18 @@
 """Runs planned work on Ray. A task writes one whole file, so machines never share one."""
 
 import contextlib
+import io
 import itertools
 import logging
 import os
+import pickle
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
+
+import numpy as np
 
 from ggufsmith import __version__
 from ggufsmith.base import extras
@@ -18,6 +23,7 @@ from ggufsmith.writing.work_units import limits_for
 
 _RETRIES = 5
 _POLL_SECONDS = 1.0
+_LEAST_SHARED_BYTES = 100_000
 # Keeps an embedded cluster on the loopback interface, and Ray's reports to its makers off.
 _LOCAL_ENVIRONMENT = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
@@ -55,7 +61,8 @@ class Workers:
     def map(self, function: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
         """Results in order, with only as many jobs under way as keep the cluster busy."""
         task = self._task(_call, 1)
-        started = (task.remote(function, job) for job in jobs)
+        stored: dict[int, Any] = {}
+        started = (task.remote(function, *_JobPickler(self._ray, stored).arguments(job)) for job in jobs)
         running = deque(itertools.islice(started, 2 * max(1, sum(self._cores))))
         while running:
             yield self._get(running.popleft())
@@ -76,6 +83,40 @@ class Workers:
                 f"The Ray cluster failed a task: {reason}\nEvery node needs ggufsmith {__version__}, "
                 "and must see the source and the output at the same paths."
             ) from error
+
+
+class _JobPickler(pickle.Pickler):
+    """Stores a large array in Ray once, however many jobs hold it, as a wide matrix's all hold one factor."""
+
+    def __init__(self, ray: Any, stored: dict[int, Any]) -> None:
+        self._pickled = io.BytesIO()
+        super().__init__(self._pickled)
+        self._ray = ray
+        self._stored = stored
+        self._references: list[Any] = []
+
+    def arguments(self, job: Any) -> list[Any]:
+        """The job without its large arrays, and then Ray's references to these."""
+        self.dump(job)
+        return [self._pickled.getvalue(), *self._references]
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, np.ndarray) or value.nbytes < _LEAST_SHARED_BYTES:
+            return None
+        if id(value) not in self._stored:
+            self._stored[id(value)] = self._ray.put(value)
+            weakref.finalize(value, self._stored.pop, id(value))
+        self._references.append(self._stored[id(value)])
+        return len(self._references) - 1
+
+
+class _JobUnpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, arrays: tuple[Any, ...]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._arrays = arrays
+
+    def persistent_load(self, place: int) -> Any:
+        return self._arrays[place]
 
 
 @contextlib.contextmanager
@@ -109,8 +150,8 @@ def sealed() -> Iterator[None]:
 
 
 def _connect(ray: Any, address: str, cores: int | None) -> None:
-    # Tasks pass small plans and single matrices, so the object store need not take its usual third of memory.
-    local = {"include_dashboard": False, "num_cpus": cores, "object_store_memory": 1 << 30}
+    # Ray sizes the object store by the machine's memory, and takes its pages only as they are used.
+    local = {"include_dashboard": False, "num_cpus": cores}
     try:
         ray.init(
             address, logging_level=logging.ERROR, log_to_driver=False, **(local if address == "local" else {})
@@ -129,5 +170,5 @@ def _write_part(work: Work, threads: int, max_memory: int | None, output_bytes: 
     executor.execute(work, limits_for(threads, max_memory, output_bytes))
 
 
-def _call(function: Callable[[Any], Any], job: Any) -> Any:
-    return function(job)
+def _call(function: Callable[[Any], Any], pickled: bytes, *arrays: Any) -> Any:
+    return function(_JobUnpickler(pickled, arrays).load())

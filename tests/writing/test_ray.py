@@ -6,7 +6,9 @@ import shutil
 import signal
 import socket
 from dataclasses import replace
+from unittest import mock
 
+import numpy as np
 import psutil
 import pytest
 import ray
@@ -115,3 +117,14 @@ def test_solves_on_the_cluster_give_the_same_file(address, tmp_path):
     )
     on_ray = calibrated(tmp_path / "ray" / "model.gguf", ray=address)
     assert contents(on_ray) == contents(calibrated(tmp_path / "model.gguf"))
+
+
+def test_jobs_share_one_copy_of_a_large_array(address):
+    factor = np.arange(1 << 18, dtype=np.float32)
+    jobs = [{"factor": factor, "row": row} for row in range(6)]
+    with (
+        cluster.connected(address, 1, None) as workers,
+        mock.patch.object(ray, "put", wraps=ray.put) as put,
+    ):
+        assert list(workers.map(lambda job: job["factor"][job["row"]], jobs)) == list(range(6))
+    assert [call.args[0] is factor for call in put.call_args_list] == [True]
