@@ -1,15 +1,18 @@
 """Lays a typed model out in files: splits, headers and offsets."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from ggufsmith.base.context import Context
+from ggufsmith.base.sizes import format_size
 from ggufsmith.errors import UsageError
 from ggufsmith.gguf_io.header import MetaValue, alignment_of, encode_header, lay_out
-from ggufsmith.gguf_io.planes import planes
+from ggufsmith.gguf_io.planes import Plane, planes
 from ggufsmith.gguf_io.splits import part_paths
 from ggufsmith.model.loading import Model
 from ggufsmith.planning.options import LayoutOptions
@@ -47,7 +50,7 @@ def lay_out_files(model: Model, choice: Choice, path: Path, options: LayoutOptio
     metadata.setdefault("general.quantization_version", _QUANTIZATION_VERSION)
     for kind in sorted(set(choice.types.values())):
         metadata |= FORMATS[kind].metadata
-    splits = list(_splits(tensors, model.split_starts, options)) if tensors else [[]]
+    splits = _splits(tensors, model.split_starts, metadata, options) if tensors else [[]]
     if len(splits) == 1:
         return [_file(path, path, choice, metadata, tensors, options)]
     if len(splits) > _MAX_SPLITS:
@@ -59,31 +62,75 @@ def lay_out_files(model: Model, choice: Choice, path: Path, options: LayoutOptio
     paths = part_paths(path, len(splits))
     files = []
     for index, split in enumerate(splits):
-        keys = {key: value for key, value in metadata.items() if index == 0 or key == _ALIGNMENT_KEY}
-        keys["split.no"] = np.uint16(index)
-        keys["split.count"] = np.uint16(len(splits))
-        keys["split.tensors.count"] = np.int32(count)
+        keys = _split_keys(metadata, index, len(splits), count)
         files.append(_file(paths[index], paths[0], choice, keys, split, options))
     return files
 
 
+def note_oversized(files: Sequence[LaidOut], options: LayoutOptions, ctx: Context) -> None:
+    limit = options.size_of("split_max_size")
+    if over := [each.file for each in files if limit and each.file.size > limit]:
+        largest = max(over, key=lambda file: file.size)
+        cause = largest.tensors[0].name if largest.tensors else "the metadata"
+        ctx.note(
+            f"{len(over)} of the files exceed --split-max-size, as a tensor or the metadata cannot be cut. "
+            f"The largest is {largest.path.name}, which takes {format_size(largest.size)} for {cause}."
+        )
+
+
+def _split_keys(
+    metadata: dict[str, MetaValue], index: int, splits: int, tensors: int
+) -> dict[str, MetaValue]:
+    keys = {key: value for key, value in metadata.items() if index == 0 or key == _ALIGNMENT_KEY}
+    keys["split.no"] = np.uint16(index)
+    keys["split.count"] = np.uint16(splits)
+    keys["split.tensors.count"] = np.int32(tensors)
+    return keys
+
+
 def _splits(
-    tensors: Sequence[PlannedTensor], starts: Collection[str], options: LayoutOptions
-) -> Iterator[list[PlannedTensor]]:
-    """Cuts where llama.cpp's converter does: the limit counts tensor data, and a tensor is never cut."""
-    if options.no_tensor_first_split:
-        yield []
-    size_limit = options.size_of("split_max_size")
-    split: list[PlannedTensor] = []
-    size = 0
-    for tensor in tensors:
-        full = len(split) == options.split_max_tensors or (size_limit and size + tensor.size > size_limit)
-        if split and (full or tensor.name in starts):
-            yield split
-            split, size = [], 0
-        split.append(tensor)
-        size += tensor.size
-    yield split
+    tensors: Sequence[PlannedTensor],
+    starts: Collection[str],
+    metadata: dict[str, MetaValue],
+    options: LayoutOptions,
+) -> list[list[PlannedTensor]]:
+    """The size limit is on the whole file. A tensor is never cut, so one that exceeds it stands alone."""
+    limit, alignment = options.size_of("split_max_size"), alignment_of(metadata)
+
+    def room_after(keys: dict[str, MetaValue]) -> float:
+        # The tensors' entries come before the header's padding, which may then be longer.
+        return limit - len(encode_header(keys, [])) - alignment if limit else math.inf
+
+    sizes = [_bytes_in_file(tensor, alignment) if limit else 0 for tensor in tensors]
+    room, later_room = (room_after(_split_keys(metadata, index, 0, 0)) for index in (0, 1))
+    if limit and sum(sizes) <= limit and not options.no_tensor_first_split:
+        # One file needs no keys about splits, and may fit exactly.
+        infos, data_size = lay_out((plane for each in tensors for plane in _planes(each)), alignment)
+        needs_one = len(tensors) <= (options.split_max_tensors or len(tensors)) and not starts
+        if needs_one and len(encode_header(metadata, infos)) + data_size <= limit:
+            return [list(tensors)]
+    splits: list[list[PlannedTensor]] = [[]]
+    if options.no_tensor_first_split or room < sizes[0] <= later_room:
+        splits.append([])
+        room = later_room
+    for tensor, size in zip(tensors, sizes, strict=True):
+        full = len(splits[-1]) == options.split_max_tensors or size > room
+        if splits[-1] and (full or tensor.name in starts):
+            splits.append([])
+            room = later_room
+        splits[-1].append(tensor)
+        room -= size
+    return splits
+
+
+def _planes(tensor: PlannedTensor) -> list[Plane]:
+    return planes(tensor.name, tensor.shape, tensor.type)
+
+
+def _bytes_in_file(tensor: PlannedTensor, alignment: int) -> int:
+    infos, data_size = lay_out(_planes(tensor), alignment)
+    # An entry has the name after its length, the extents after their count, the type and the offset.
+    return data_size + sum(8 + len(info.name.encode()) + 4 + 8 * len(info.shape) + 4 + 8 for info in infos)
 
 
 def _file(
