@@ -34,6 +34,15 @@ class Allowance:
                 if (oldest := reference()) is not None:
                     oldest.drop()
 
+    def clear(self) -> None:
+        """Makes every holder let go."""
+        with self._lock:
+            for reference, _ in self._holders:
+                if (holder := reference()) is not None:
+                    holder.drop()
+            self._holders.clear()
+            self._total = 0
+
 
 class Kept(Generic[T]):
     """A value made on first use and again after it was dropped. It is pickled empty."""

@@ -116,7 +116,17 @@ def sync(descriptor: int) -> None:
         with contextlib.suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
-    getattr(os, "fdatasync", os.fsync)(descriptor)
+    try:
+        getattr(os, "fdatasync", os.fsync)(descriptor)
+    except OSError as error:
+        # Some mounts have no such call.
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP):
+            raise
+
+
+def sync_file(path: Path) -> None:
+    with closing(open_for_writing(path, create=False)) as descriptor:
+        sync(descriptor)
 
 
 def sync_folder(path: Path) -> None:
@@ -125,8 +135,11 @@ def sync_folder(path: Path) -> None:
         os.fsync(descriptor)
 
 
-def try_lock(descriptor: int) -> bool:
-    """Takes a lock that ends when the descriptor is closed or the process dies. False if another holds it."""
+def try_lock(descriptor: int) -> bool | None:
+    """Takes a lock that ends when the descriptor is closed or the process dies.
+
+    False if another holds it, and None where the file system has no locks.
+    """
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -137,11 +150,17 @@ def try_lock(descriptor: int) -> bool:
             import fcntl
 
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
     except OSError as error:
-        raise OSError(error.errno, f"its file system cannot lock files ({error.strerror})") from error
+        return False if error.errno in (errno.EAGAIN, errno.EACCES) else None
     return True
+
+
+def close_and_unlink(descriptor: int, path: Path) -> None:
+    """Unlinks first, while a lock still holds. Windows and its shares delete only what nobody has open."""
+    with closing(descriptor), contextlib.suppress(OSError):
+        path.unlink()
+        return
+    path.unlink()
 
 
 def free_bytes(folder: Path) -> int | None:

@@ -1,6 +1,7 @@
 """`ggufsmith evaluate FILE... SOURCE --text TEXT`"""
 
 import argparse
+import contextlib
 import dataclasses
 import math
 from pathlib import Path
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ggufsmith.base import atomic
-    from ggufsmith.commands.evaluate import evaluate
+    from ggufsmith.base.context import Context
     from ggufsmith.commands.evaluate.scores import require_plotting
     from ggufsmith.runner.texts.sources import files_of
 
@@ -35,6 +36,16 @@ def run(args: argparse.Namespace) -> int:
     atomic.refuse_inputs(outputs, [*map(Path, args.files), *files_of(args.text)])
     if args.plot:
         require_plotting(args.plot)
+    with contextlib.ExitStack() as claims:
+        for path in dict.fromkeys(outputs):
+            claims.enter_context(atomic.claimed(path, Context(on_note=console.warn)))
+        return _evaluate(args)
+
+
+def _evaluate(args: argparse.Namespace) -> int:
+    from ggufsmith.base import atomic
+    from ggufsmith.commands.evaluate import evaluate
+
     result = shared_flags.call(evaluate, args)
     if args.json:
         console.say_json({"ok": result.ok, **_plain(dataclasses.asdict(result))})

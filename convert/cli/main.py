@@ -2,15 +2,14 @@
 
 import argparse
 import atexit
+import contextlib
 import gc
 import importlib
 import os
-import signal
 import sys
-import threading
 from collections.abc import Sequence
-from types import FrameType
 
+from ggufsmith.base import interrupts
 from ggufsmith.cli import console
 from ggufsmith.errors import GgufsmithError, UsageError
 
@@ -50,6 +49,17 @@ def convert_hf_to_gguf(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(name: str, program: str, arguments: Sequence[str] | None) -> int:
+    with interrupts.raised():
+        try:
+            return _run_command(name, program, arguments)
+        except KeyboardInterrupt as error:
+            # After a hang-up there may be no terminal to write to.
+            with contextlib.suppress(OSError):
+                console.fail(_with_notes("Interrupted.", error))
+            return _INTERRUPTED
+
+
+def _run_command(name: str, program: str, arguments: Sequence[str] | None) -> int:
     command = importlib.import_module(f"ggufsmith.cli.{name}")
     summary = COMMANDS[name]
     parser = argparse.ArgumentParser(prog=program, description=f"{summary[0].upper()}{summary[1:]}.")
@@ -57,16 +67,11 @@ def _run(name: str, program: str, arguments: Sequence[str] | None) -> int:
     parsed = parser.parse_args(arguments)
     # Python would scan every object again on its way out, which is a tenth of a small conversion.
     atexit.register(gc.freeze)
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    usual = signal.signal(signal.SIGTERM, _interrupt) if on_main_thread else None
     try:
         return int(command.run(parsed))
     except GgufsmithError as error:
         console.fail(_with_notes(str(error), error))
         return _MISUSED if isinstance(error, UsageError) else _FAILED
-    except KeyboardInterrupt as error:
-        console.fail(_with_notes("Interrupted.", error))
-        return _INTERRUPTED
     except MemoryError as error:
         console.fail(_with_notes("Out of memory. Close other programs, or use fewer threads.", error))
         return _FAILED
@@ -77,13 +82,6 @@ def _run(name: str, program: str, arguments: Sequence[str] | None) -> int:
     except OSError as error:
         console.fail(_with_notes(str(error), error))
         return _FAILED
-    finally:
-        if usual is not None:
-            signal.signal(signal.SIGTERM, usual)
-
-
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    raise KeyboardInterrupt
 
 
 def _with_notes(message: str, error: BaseException) -> str:

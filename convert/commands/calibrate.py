@@ -58,14 +58,15 @@ def calibrate(request: CalibrateRequest) -> Calibration:
     atomic.require_space(
         path, sum(4 * view.size // view.shape[-2] for view in model.tensors.values() if len(view.shape) > 1)
     )
-    from ggufsmith.calibration.session import Session
-    from ggufsmith.runner.memory import streaming
+    with atomic.claimed(path, ctx):
+        from ggufsmith.calibration.session import Session
+        from ggufsmith.runner.memory import streaming
 
-    session = Session(model, replace(request, text=text), ctx, hessians=False)
-    ids = session.ids
-    with streaming(session.skeleton, ids, ctx, hessians=False) as stream:
-        entries, counts = _gathered(stream, request.expert_coverage, ctx)
-    write_imatrix(path, entries, datasets=[path_of(text).name], chunks=len(ids), chunk_size=ids.shape[1])
+        session = Session(model, replace(request, text=text), ctx, hessians=False)
+        ids = session.ids
+        with streaming(session.skeleton, ids, ctx, hessians=False) as stream:
+            entries, counts = _gathered(stream, request.expert_coverage, ctx)
+        write_imatrix(path, entries, datasets=[path_of(text).name], chunks=len(ids), chunk_size=ids.shape[1])
     # The first line only repeats `coverage`.
     ctx.note(*coverage.summary(counts)[1:])
     return Calibration(path, ids.size, tuple(entries), tuple(counts), tuple(ctx.notes))

@@ -1,14 +1,13 @@
 """The steps of a conversion after loading, in order: choose types, calibrate, plan, write, verify."""
 
 import contextlib
-import shutil
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ggufsmith.base import atomic, extras
+from ggufsmith.base import atomic, atomic_folder, extras
 from ggufsmith.base.context import Context, RunOptions
 from ggufsmith.base.options import PathLike
 from ggufsmith.calibration.settings import CalibrationOptions
@@ -16,6 +15,7 @@ from ggufsmith.errors import OutputError, UsageError
 from ggufsmith.model.importance import Importance
 from ggufsmith.model.loading import Model
 from ggufsmith.planning.importance_needs import importance_problems, needs_importance, without_importance
+from ggufsmith.planning.layout import note_oversized
 from ggufsmith.planning.options import LayoutOptions, SplitOptions, TargetOptions, TypeOptions
 from ggufsmith.planning.outputs import Output, name_outputs, outtypes_of
 from ggufsmith.planning.planner import plan_work
@@ -24,7 +24,10 @@ from ggufsmith.planning.size_target import fit_to_target
 from ggufsmith.planning.tensor_types import choose_types, recipe_text
 from ggufsmith.quant import codec
 from ggufsmith.runner.texts.sources import files_of, require_text
+from ggufsmith.source import local
 from ggufsmith.writing import executor, writer
+from ggufsmith.writing.publishing import FileSet
+from ggufsmith.writing.recipes import save_recipe
 from ggufsmith.writing.work_units import limits_for
 
 
@@ -85,6 +88,8 @@ def choose_outputs(
     if options.calibration is not None:
         outputs = [replace(output, records=()) for output in outputs]
     if limit is None:
+        for output in outputs if options.split_max_size else ():
+            note_oversized(output.files, options, ctx)
         return outputs
     # Until calibration has measured the types, the fixed rule tells whether the target and the disk suffice.
     fitting = ctx if options.calibration is None else ctx.muted()
@@ -111,12 +116,22 @@ def write_outputs(
     if problems := _importance_problems(outputs):
         raise UsageError(*problems)
     source, settings = outputs[0].model, options.calibration_settings()
-    targets = [file.target for output in outputs for file in output.files]
     named = [*options.named_files(), *(files_of(settings.text) if settings else [])]
-    writer.check_room(targets, [*source.inputs, *map(Path, named)])
-    folder = outputs[0].path.absolute().with_name(outputs[0].path.name + ".calibration")
+    inputs = [*source.inputs, *map(Path, named)]
+    writer.check_room(_file_sets(outputs), inputs)
+    folder = atomic.beside(outputs[0].path.absolute(), ".calibration")
+    recipes: list[Path] = []
 
-    with writer.claimed(targets), _workers(outputs, options, ctx) as (fill, solve_map):
+    def save_recipes() -> None:
+        for output in outputs:
+            if output.size_limit is not None:
+                recipes.append(save_recipe(output.path, recipe_text(output.choice), inputs, ctx))
+
+    with (
+        writer.claimed(_file_sets(outputs), ctx),
+        _workers(outputs, options, ctx) as (fill, solve_map),
+        atomic_folder.working_in(folder) if settings else contextlib.nullcontext(),
+    ):
         if settings:
             from ggufsmith.calibration.recording import with_records
             from ggufsmith.calibration.stage import calibrate_outputs
@@ -127,15 +142,19 @@ def write_outputs(
         if source.checkpoint and source.checkpoint.awaits_download():
             source.download()
             # The hub's cache may be on the same disk.
-            writer.check_room(targets, ())
-        resumed = writer.write(work, fill, ctx)
-        recipes = tuple(_save_recipe(output) for output in outputs if output.size_limit is not None)
-        if settings:
-            shutil.rmtree(folder, ignore_errors=True)
+            writer.check_room(_file_sets(outputs), ())
+        resumed = writer.write(work, _file_sets(outputs), fill, save_recipes, ctx)
+        local.close_all()
     if options.verify:
         _verify(source, outputs, ctx)
     seconds = time.monotonic() - started
-    return Result(plan.architecture, plan.parameters, plan.files, tuple(ctx.notes), seconds, resumed, recipes)
+    return Result(
+        plan.architecture, plan.parameters, plan.files, tuple(ctx.notes), seconds, resumed, tuple(recipes)
+    )
+
+
+def _file_sets(outputs: Sequence[Output]) -> list[FileSet]:
+    return [[file.target for file in output.files] for output in outputs]
 
 
 @contextlib.contextmanager
@@ -156,13 +175,6 @@ def _workers(
 
     with cluster.connected(options.ray, ctx.threads, max_memory) as workers:
         yield workers.fill, workers.map
-
-
-def _save_recipe(output: Output) -> Path:
-    path = output.path.with_name(output.path.name.removesuffix(".gguf") + ".recipe.toml")
-    with atomic.replacing(path) as temporary:
-        temporary.write_text(recipe_text(output.choice), encoding="utf-8")
-    return path
 
 
 def _verify(source: Model, outputs: Sequence[Output], ctx: Context) -> None:

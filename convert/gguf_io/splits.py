@@ -40,10 +40,15 @@ def _split_number(header: Header, key: str, path: Path) -> int | None:
     return int(value)
 
 
+def whole_path(path: Path) -> Path:
+    """The name that a model goes by in any number of files, from the name of the whole or of any part."""
+    match = _PART_NAME.fullmatch(path.name)
+    return path.with_name((match["stem"] if match else path.name.removesuffix(".gguf")) + ".gguf")
+
+
 def part_paths(whole: Path, count: int) -> list[Path]:
     """The names of a split model's files, from the name of the whole or of any part."""
-    match = _PART_NAME.fullmatch(whole.name)
-    stem = match["stem"] if match else whole.name.removesuffix(".gguf")
+    stem = whole_path(whole).name.removesuffix(".gguf")
     return [whole.with_name(f"{stem}-{number:05d}-of-{count:05d}.gguf") for number in range(1, count + 1)]
 
 

@@ -73,5 +73,10 @@ class LocalFile:
         return _Descriptor(self.path)
 
 
+def close_all() -> None:
+    """Closes every file until its next read, so that Windows lets it be deleted."""
+    _OPEN_FILES.clear()
+
+
 def _stamp_of(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns

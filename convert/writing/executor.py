@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.base import atomic, parallel, system
+from ggufsmith.base import parallel, system
 from ggufsmith.base.scratch import Scratch
 from ggufsmith.errors import OutputError, WeightError
 from ggufsmith.gguf_io.planes import line_bytes, rows_per_line
@@ -125,8 +125,7 @@ class _Executor:
 
     def _write(self, unit: Unit, packed: Packed) -> None:
         for target, buffer, offset, pitch in _destinations(unit, packed):
-            with atomic.writing_to(self.work.targets[target].path):
-                descriptor = self.ledger.descriptor(target)
+            with self.ledger.files.using(target) as descriptor:
                 if buffer.shape[1] == pitch:
                     system.write_at(descriptor, buffer, offset)
                     system.start_writeback(descriptor, offset, buffer.size)
@@ -143,7 +142,8 @@ class _Executor:
         for span in self._spans(unit):
             span.file.release(span.offset, span.length)
         for target, shape, offset, pitch in _destinations(unit, _buffers(unit, lambda shape, _: shape)):
-            system.release_cache(self.ledger.descriptor(target), offset, shape[0] * pitch)
+            with self.ledger.files.using(target) as descriptor:
+                system.release_cache(descriptor, offset, shape[0] * pitch)
 
 
 def _buffers(unit: Unit, allocate: Callable[[tuple[int, int], type], Any]) -> Any:

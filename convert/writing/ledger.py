@@ -1,15 +1,14 @@
 """Keeps count of the units in flight, and records in each file how far the work has come."""
 
 import contextlib
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ggufsmith.base import atomic
 from ggufsmith.planning.work import Work
 from ggufsmith.writing import partial
+from ggufsmith.writing.open_files import OpenFiles
 from ggufsmith.writing.work_units import Position, Unit, output_bytes
 
 # The most work that a kill can cost, counted in bytes read or written, whichever is more.
@@ -33,6 +32,7 @@ class Ledger:
 
     def __init__(self, work: Work, done: dict[int, Position], on_recorded: Callable[[Unit], None]) -> None:
         self.written = 0
+        self.files = OpenFiles(work)
         self._work = work
         self._done = dict(done)
         self._on_recorded = on_recorded
@@ -44,8 +44,6 @@ class Ledger:
         self._crowded = False
         self._closing = False
         self._failure: BaseException | None = None
-        self._descriptors: dict[int, int] = {}
-        self._last_job = {target: job.index for job in work.jobs for target in job.targets}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -58,9 +56,8 @@ class Ledger:
             with self._changed:
                 self._closing = True
                 self._changed.notify_all()
-            recorder.join()
-            for descriptor in self._descriptors.values():
-                os.close(descriptor)
+            with contextlib.closing(self.files):
+                recorder.join()
         if self._failure:
             raise self._failure
 
@@ -97,12 +94,6 @@ class Ledger:
             self._failure = self._failure or error
             self._changed.notify_all()
 
-    def descriptor(self, target: int) -> int:
-        with self._changed:
-            if target not in self._descriptors:
-                self._descriptors[target] = partial.reopen(self._work.targets[target], self._work.key)
-            return self._descriptors[target]
-
     def _due(self) -> bool:
         return self._ready_cost >= RECORD_EVERY_BYTES or (self._crowded and bool(self._ready))
 
@@ -128,11 +119,7 @@ class Ledger:
         for index in targets:
             target = self._work.targets[index]
             self._done[index] = max(self._done[index], position)
-            with atomic.writing_to(target.path):
-                partial.record(self.descriptor(index), target, self._work.key, self._done[index])
+            with self.files.using(index) as descriptor:
+                partial.record(descriptor, target, self._work.key, self._done[index])
         for unit in units:
             self._on_recorded(unit)
-        with self._changed:
-            # A model in a thousand splits must not hold a thousand files open.
-            for index in [index for index in self._descriptors if self._last_job[index] < position[0]]:
-                os.close(self._descriptors.pop(index))

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from ggufsmith.base import system
+from ggufsmith.base import atomic, system
 from ggufsmith.errors import OutputError
 from ggufsmith.planning.work import Target
 from ggufsmith.writing.work_units import Position
@@ -26,7 +26,7 @@ _RECORD_SIZE = _RECORD.size + 4
 
 
 def partial_path(target: Target) -> Path:
-    return beside(target.path, ".partial")
+    return atomic.beside(target.path, ".partial")
 
 
 def recorded_position(target: Target, key: bytes) -> Position | None:
@@ -104,7 +104,3 @@ def _changed(target: Target) -> OutputError:
 def _record(key: bytes, position: Sequence[int]) -> bytes:
     body = _RECORD.pack(_MAGIC, _VERSION, key, *position)
     return body + zlib.crc32(body).to_bytes(4, "little")
-
-
-def beside(path: Path, suffix: str) -> Path:
-    return path.with_name(path.name + suffix)

@@ -1,113 +1,87 @@
 """Turns filled partial files into the output, so that a failure in these last steps costs no work.
 
-A file loses its record when it is cut to size. Until all files have their names, `NAME.finished` vouches for
-them: it holds the run's key, and the modification time that the run gives its files.
+A file loses its record when it is cut to size. Until all files have their names, `NAME.ggufsmith-finished`
+vouches for them: it holds the run's key, and the modification time that the run gives its files.
 """
 
 import contextlib
-import itertools
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ggufsmith.base import atomic, system
+from ggufsmith.base import atomic, atomic_set, interrupts
+from ggufsmith.base.context import Context
+from ggufsmith.gguf_io.splits import whole_path
 from ggufsmith.planning.work import Target, Work
 from ggufsmith.writing import partial
 
+# The files of one output, which are published together: every split of every rank.
+FileSet = Sequence[Target]
 
-def publish(work: Work) -> None:
+
+def publish(work: Work, sets: Sequence[FileSet], finish: Callable[[], object], ctx: Context) -> None:
     ends = {index: (job.index, job.view.size) for job in work.jobs if job.view.size for index in job.targets}
     for index, target in work.targets.items():
         with atomic.writing_to(target.path):
             partial.add_header(target, work.key, ends.get(index, partial.START))
+    unpublished = {target.path for target in work.targets.values()}
     stamp = time.time_ns()
-    waiting = _models(work)
-    try:
-        for splits in waiting:
-            with atomic.writing_to(splits[0].path):
-                _marker(splits).write_bytes(work.key + stamp.to_bytes(8, "little"))
-        while waiting:
-            with atomic.writing_to(waiting[0][0].path):
-                _rename(waiting[0], work.key, stamp)
-            del waiting[0]
-    except BaseException:
-        for splits in waiting:
-            with contextlib.suppress(OSError):
-                _take_back(splits, work.key, published=False)
-        raise
-    forget(work)
+    with interrupts.held(done="The output had been written by then."):
+        for files in sets:
+            if files[0].path in unpublished:
+                _publish_set(files, work.key, stamp, ctx)
+        finish()
+        forget(sets)
 
 
-def recover(work: Work) -> None:
-    """Makes partial files again of those that this run had finished when it was cut short."""
-    for splits in _models(work):
-        with atomic.writing_to(splits[0].path):
-            _take_back(splits, work.key, published=True)
-
-
-def forget(work: Work) -> None:
-    for splits in _models(work):
-        with contextlib.suppress(OSError):
-            _marker(splits).unlink()
-
-
-def _models(work: Work) -> list[list[Target]]:
-    return [list(splits) for _, splits in itertools.groupby(work.targets.values(), lambda each: each.first)]
-
-
-def _marker(splits: Sequence[Target]) -> Path:
-    return partial.beside(splits[0].first, ".finished")
-
-
-def _rename(splits: Sequence[Target], key: bytes, stamp: int) -> None:
-    with _earlier_splits_aside(splits, key):
-        # The first split is what gets loaded, so it comes last.
-        for target in reversed(splits):
+def recover(files: FileSet, key: bytes) -> bool:
+    """Whether this run had published the files when it was cut short. If not, they get their records back."""
+    with atomic.writing_to(files[0].path):
+        try:
+            vouched = _marker(files).read_bytes()
+        except FileNotFoundError:
+            return False
+        stamp = int.from_bytes(vouched[-8:], "little")
+        if vouched[:-8] == key and all(_is_published(target, stamp) for target in files):
+            return True
+        for target in files if vouched[:-8] == key else ():
             path = partial.partial_path(target)
-            os.truncate(path, target.size)
-            # Where the time cannot be set exactly, a renamed file is not recognised, and is written again.
-            with contextlib.suppress(OSError):
-                os.utime(path, ns=(stamp, stamp))
-            atomic.publish(path, target.path)
+            if path.exists() and path.stat().st_size == target.size:
+                partial.record_as_finished(target, key)
+        _marker(files).unlink()
+    return False
 
 
-def _take_back(splits: Sequence[Target], key: bytes, *, published: bool) -> None:
-    """Gives back their records to the files that were cut to size, and if asked to the `published` ones."""
+def forget(sets: Sequence[FileSet]) -> None:
+    for files in sets:
+        with contextlib.suppress(OSError):
+            _marker(files).unlink()
+
+
+def _publish_set(files: FileSet, key: bytes, stamp: int, ctx: Context) -> None:
+    renames = [(partial.partial_path(target), target.path) for target in files]
     try:
-        vouched = _marker(splits).read_bytes()
-    except FileNotFoundError:
-        return
-    for target in splits if vouched[:-8] == key else ():
-        path = partial.partial_path(target)
-        renamed = published and not path.exists() and target.path.is_file()
-        if renamed and target.path.stat().st_mtime_ns == int.from_bytes(vouched[-8:], "little"):
-            os.replace(target.path, path)
-        if path.exists() and path.stat().st_size == target.size:
-            partial.record_as_finished(target, key)
-    _marker(splits).unlink()
-    system.sync_folder(splits[0].path.parent)
-
-
-@contextlib.contextmanager
-def _earlier_splits_aside(splits: Sequence[Target], key: bytes) -> Iterator[None]:
-    """Old and new splits must never stand together: they would load, and be wrong."""
-    paths = [target.path for target in splits] if len(splits) > 1 else []
-    earlier = [path for path in paths if os.path.lexists(path)]
-    moved = []
-    try:
-        for path in earlier:
-            os.replace(path, partial.beside(path, ".earlier"))
-            moved.append(path)
-        yield
+        with atomic.writing_to(files[0].path):
+            atomic.write_synced(_marker(files), key + stamp.to_bytes(8, "little"))
+            for target in files:
+                os.truncate(partial.partial_path(target), target.size)
+                # Where the time cannot be set exactly, a renamed file is written again.
+                with contextlib.suppress(OSError):
+                    os.utime(partial.partial_path(target), ns=(stamp, stamp))
+        atomic_set.publish(whole_path(files[0].path), renames, ctx)
     except BaseException:
-        if paths:
-            with contextlib.suppress(OSError):
-                _take_back(splits, key, published=True)
-        for path in set(paths) - set(earlier) | set(moved):
-            path.unlink(missing_ok=True)
-        for path in reversed(moved):
-            os.replace(partial.beside(path, ".earlier"), path)
+        with contextlib.suppress(Exception):
+            recover(files, key)
         raise
-    for path in paths:
-        partial.beside(path, ".earlier").unlink(missing_ok=True)
+
+
+def _is_published(target: Target, stamp: int) -> bool:
+    if partial.partial_path(target).exists() or not target.path.is_file():
+        return False
+    status = target.path.stat()
+    return (status.st_size, status.st_mtime_ns) == (target.size, stamp)
+
+
+def _marker(files: FileSet) -> Path:
+    return atomic.beside(whole_path(files[0].path), ".ggufsmith-finished")

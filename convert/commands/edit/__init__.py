@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ggufsmith.base import atomic, system
+from ggufsmith.base import atomic, atomic_set, interrupts, system
 from ggufsmith.base.context import Context
 from ggufsmith.base.progress import ProgressCallback
 from ggufsmith.commands.edit.changes import MetadataChange, edited
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.gguf_io.header import encode_header
-from ggufsmith.gguf_io.splits import part_paths
+from ggufsmith.gguf_io.splits import part_paths, whole_path
 from ggufsmith.source.gguf_file import open_gguf
-from ggufsmith.source.local import LocalFile
+from ggufsmith.source.local import LocalFile, close_all
+from ggufsmith.writing import model_files
 
 _CHUNK_BYTES = 4 << 20
 
@@ -37,6 +38,8 @@ class _Copy(NamedTuple):
     header: bytes
     start: int
     stop: int
+    # The source's size, time and inode when its header was read.
+    version: tuple[int, int, int]
 
     @property
     def size(self) -> int:
@@ -60,22 +63,31 @@ def edit(
     remove = [remove] if isinstance(remove, str) else list(remove)
     if not set and not remove:
         raise UsageError("Nothing to edit: name a key to set or to remove.")
-    opened = open_gguf(file)
-    first = opened.headers[0]
     ctx = Context(progress=progress)
+    opened = open_gguf(file)
+    versions = list(map(_version, opened.paths))
+    first = opened.headers[0]
+    targets = _targets(opened.paths, dest)
+    in_place = targets == opened.paths
+    # A run that was killed at its very end has made the changes, and left only its lock.
+    cut_short = not dry_run and atomic.was_cut_short(whole_path(targets[0]))
+    if cut_short and in_place:
+        remove = [key for key in remove if key in first.metadata]
     metadata, changes = edited(first.metadata, set or {}, remove, ctx)
     header = encode_header(metadata, first.tensors, first.big_endian)
-    targets = _targets(opened.paths, dest)
     # Only the first part of a split model holds the metadata.
-    copies = [
-        _Copy(opened.paths[0], targets[0], header, min(first.data_offset, first.file_size), first.file_size)
-    ]
-    if targets != opened.paths:
+    start = min(first.data_offset, first.file_size)
+    copies = [_Copy(opened.paths[0], targets[0], header, start, first.file_size, versions[0])]
+    if not in_place:
         atomic.refuse_inputs(targets, opened.paths)
-        for source, target, other in list(zip(opened.paths, targets, opened.headers, strict=True))[1:]:
-            copies.append(_Copy(source, target, b"", 0, other.file_size))
-    if not dry_run and (changes or targets != opened.paths):
-        _write(copies, ctx)
+        parts = zip(opened.paths, targets, opened.headers, versions, strict=True)
+        copies += [_Copy(source, to, b"", 0, each.file_size, at) for source, to, each, at in parts][1:]
+    if not dry_run and (changes or not in_place or cut_short):
+        with model_files.claimed(targets[0], ctx):
+            if changes or not in_place:
+                _write(copies, ctx)
+        if not in_place:
+            model_files.note_other_splits(targets, ctx)
     return EditResult(paths=targets, changes=changes, notes=tuple(ctx.notes))
 
 
@@ -94,13 +106,12 @@ def _targets(sources: tuple[Path, ...], dest: str | os.PathLike[str] | None) -> 
 def _write(copies: list[_Copy], ctx: Context) -> None:
     total = sum(copy.size for copy in copies)
     done = 0
-    with atomic.writing_to(copies[0].target), ExitStack() as pending:
-        atomic.require_space(copies[0].target, total)
-        # Nothing is renamed until all is written, and the first part, which llama.cpp opens, comes last.
-        for copy in copies:
-            before = _version(copy.source)
-            temporary = pending.enter_context(atomic.replacing(copy.target))
-            with temporary.open("wb") as output:
+    name = whole_path(copies[0].target)
+    with atomic.writing_to(copies[0].target):
+        renames = [(atomic.temporary_for(name), atomic.landing_place(copy.target)) for copy in copies]
+        atomic.require_space(name, total)
+        for copy, (temporary, _) in zip(copies, renames, strict=True):
+            with temporary.open("xb") as output:
                 for chunk in _chunks(copy):
                     start = output.tell()
                     done += output.write(chunk)
@@ -108,8 +119,11 @@ def _write(copies: list[_Copy], ctx: Context) -> None:
                     ctx.report("Writing", done, total)
                 output.flush()
                 system.sync(output.fileno())
-            if _version(copy.source) != before or before[0] != copy.stop:
+            if _version(copy.source) != copy.version or copy.version[0] != copy.stop:
                 raise SourceError(f"{copy.source} changed during the edit, and was left as it is. Try again.")
+    close_all()
+    with interrupts.held(done="The edit had been made by then."):
+        atomic_set.publish(name, renames, ctx)
 
 
 def _chunks(copy: _Copy) -> Iterator[memoryview]:

@@ -65,7 +65,7 @@ def restore(
     ctx = Context(threads=threads, progress=progress)
     most_bytes = parse_size(max_shard_size, "The shard size")
     folder = Path(dest)
-    atomic_folder.require_vacant(folder)
+    atomic_folder.require_vacant(folder, ctx)
     opened = open_gguf(file)
     config, declared, lost = _recover(opened)
     ctx.note(*lost)
@@ -84,7 +84,7 @@ def restore(
     size = sum(map(len, small.values())) + sum(shard.offsets[-1] for shard in planned)
     with writing_to(folder):
         require_space(folder / _CONFIG, size)
-    with atomic_folder.filling(folder, last=_CONFIG) as staging:
+    with atomic_folder.filling(folder, _CONFIG, ctx) as staging:
         shards.ShardWriter(opened.tensors, ctx).write(planned, staging)
         for name, content in small.items():
             (staging / name).parent.mkdir(exist_ok=True)
