@@ -128,7 +128,9 @@ def test_an_interrupt_leaves_the_file_as_it_was(path):
 def test_an_edit_made_meanwhile_is_not_lost(path):
     def compete(progress):
         if progress.done == progress.total:
-            ggufsmith.edit(path, set={"general.name": "theirs" * 20})
+            # As another program would, which does not heed our lock.
+            theirs = ggufsmith.edit(path, path.with_name("theirs.gguf"), set={"general.name": "theirs" * 20})
+            theirs.paths[0].replace(path)
 
     with pytest.raises(ggufsmith.SourceError, match="changed during the edit"):
         ggufsmith.edit(path, set={"general.name": "ours"}, progress=compete)
