@@ -15,6 +15,7 @@ from ggufsmith.archs.parts.delta_net import (
     delta_recurrence,
     hybrid_attention,
     hybrid_keys,
+    hybrid_norm,
     reorder_values,
 )
 from ggufsmith.archs.parts.dense import (
@@ -151,6 +152,7 @@ __all__ = [
     "has_tensor",
     "hybrid_attention",
     "hybrid_keys",
+    "hybrid_norm",
     "kinds",
     "mixture",
     "mla_attention",

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from ggufsmith.archs.cuts import Cut
 from ggufsmith.archs.tensor_usage import TensorUsage
 from ggufsmith.archs.view import View
+from ggufsmith.errors import UnsupportedError
 
 
 class Block:
@@ -22,6 +23,11 @@ class Block:
         """Whether the checkpoint has this tensor. Without a checkpoint, the answer is `published`."""
         usage = self.model.usage
         return published if usage.shapes is None else usage.has(self._source + name)
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """The stored shape, where that tells one layout from another. None if there is no such tensor."""
+        usage = self.model.usage
+        return (usage.shapes or {}).get(usage.stored_name(self._source + name))
 
     def take(self, names: str | tuple[str, ...], *shape: int) -> View:
         """The source tensor, which must have this shape. Of several spellings, the first is published."""
@@ -54,13 +60,24 @@ class Block:
 class Builder(Block):
     """The whole model. As a block, it holds the tensors outside the layers."""
 
-    def __init__(self, usage: TensorUsage, keys: dict[str, Any], *, fuse_gate_up: bool, mtp: bool) -> None:
+    def __init__(
+        self,
+        usage: TensorUsage,
+        keys: dict[str, Any],
+        *,
+        fuse_gate_up: bool,
+        mtp: bool,
+        saved_by_mlx: bool = False,
+    ) -> None:
         super().__init__(self, "", "", -1)
         self.usage = usage
         # GGUF keys without the architecture's prefix. An int is written as u32, a float as f32.
         self.keys = keys
         self.fuse_gate_up = fuse_gate_up
         self.mtp = mtp
+        # Whether the files say that MLX wrote them, and whether values then differ from transformers'.
+        self.saved_by_mlx = saved_by_mlx
+        self.changed_by_mlx = False
         self.tensors: dict[str, View] = {}
         self.cuts: dict[str, Cut] = {}
         self.keep_f32: set[str] = set()
@@ -85,8 +102,12 @@ class Builder(Block):
                 message = f"layer {name[:-1]} is missing, though config.json counts {start + count} layers"
                 self.usage.fault("missing", f".{name}", message)
 
+    def refuse_mlx(self, change: str) -> NoReturn:
+        """For a change that cannot be undone."""
+        raise UnsupportedError(f"this checkpoint was saved by MLX, which {change}; convert the original")
+
     def drop(self, pattern: str, why: str, *, note: bool = False) -> None:
-        """Leaves out the tensors not yet taken whose stored names start with a match of `pattern`."""
+        """Leaves out the tensors not yet taken whose names start with a match of `pattern`."""
         count = self.usage.drop(pattern, why)
         if count and note:
             self.notes.append(f"left out {count} tensor{'s' * (count != 1)}: {why}")

@@ -63,6 +63,8 @@ class Config:
         self.problems: list[str] = []
         self.refusals: list[str] = []
         self.notes: list[str] = []
+        # Each dotted key that has been read, with the value that it was taken for.
+        self.resolved: dict[str, Any] = {}
 
     def get(self, key: str) -> Any:
         """The unchecked value of a dotted key, or ABSENT."""
@@ -75,6 +77,8 @@ class Config:
                 self.malformed(".".join(path[:depth]), value, "an object")
                 return ABSENT
             value = value.get(part, ABSENT)
+        if value is not ABSENT:
+            self.resolved.setdefault(key, value)
         return value
 
     def first(self, keys: Sequence[str]) -> tuple[str, Any]:
@@ -86,7 +90,8 @@ class Config:
         """The checked value, or the default if it is absent or null. ABSENT after a fault."""
         key, value = self.first(keys)
         if value is not ABSENT and value is not None:
-            return self.checked(key, value, kind)
+            value = self.resolved[key] = self.checked(key, value, kind)
+            return value
         if default is ABSENT:
             self.problems.append(f"config.json gives no {key}: add it from the model's original config")
         return default

@@ -1,16 +1,17 @@
 """What an architecture is, and what comes of applying one to a checkpoint."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ggufsmith.archs import kinds
 from ggufsmith.archs.builder import Builder
-from ggufsmith.archs.config import Config, Hparams
+from ggufsmith.archs.config import Config, Hparams, put
 from ggufsmith.archs.cuts import Cut
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Setting
-from ggufsmith.archs.tensor_usage import TEXT_MODEL_WRAPPERS, Shapes, TensorUsage
+from ggufsmith.archs.tensor_usage import TOWERS, Shapes, TensorUsage
 from ggufsmith.archs.traits import Router, Tokenizer
 from ggufsmith.archs.view import View
 from ggufsmith.errors import SourceError, UnsupportedError
@@ -22,10 +23,6 @@ FileKind = Literal["text", "embedding", "projector", "adapter", "draft"]
 MAIN_KINDS: tuple[FileKind, ...] = ("text", "embedding")
 # The `general.type` of the files that are not a "model". They have no vocabulary.
 GENERAL_TYPES: dict[FileKind, str] = {"projector": "mmproj", "adapter": "adapter"}
-
-_TOWERS = (
-    r"(model\.)?(visual|vision_tower|vision_model|audio_tower|multi_modal_projector|mm_projector|connector)\."
-)
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ class Architecture:
     key_defaults: Mapping[str, Any] = field(default_factory=dict)
     # Which matrices transformers holds as [in, out]. An adapter's factors lie the same way round.
     inputs_first: Literal["layers", "experts"] | None = None
-    # Parts of published tensor names, each with its spelling in a live model, which adapters use.
+    # Parts of tensor names, each with the usual spelling in a live model, by which adapters find them.
     live_names: Mapping[str, str] = field(default_factory=dict)
     # Whether llama.cpp build 9222 lacks the architecture.
     newer_build: bool = False
@@ -65,6 +62,8 @@ class Declared:
     # Whether the config spells the rope base in a way of its own, which transformers overlooks.
     has_own_rope_base: bool
     hparams: Hparams
+    # The config as it was understood, in transformers' spelling, without the keys that nothing read.
+    config: dict[str, Any]
     metadata: dict[str, Any]
     tensors: dict[str, View]
     # None for a kind of file that has no vocabulary.
@@ -76,6 +75,8 @@ class Declared:
     # ties them only if they are equal, so the head is kept. Whoever finds them equal may declare without it.
     stored_tie: tuple[str, str] | None = None
     needs_newer_build: tuple[str, ...] = ()
+    # Whether the checkpoint holds MLX's values, where those differ from transformers'.
+    changed_by_mlx: bool = False
 
 
 def architecture(
@@ -136,6 +137,15 @@ def _read_config(architecture: Architecture, raw: Mapping[str, Any]) -> tuple[Co
     return config, h
 
 
+def _resolved_config(architecture: Architecture, config: Config, h: Hparams) -> dict[str, Any]:
+    for setting in architecture.settings:
+        setting.resolve(config, h)
+    resolved = {"architectures": [architecture.classes[0]], "model_type": architecture.model_types[0]}
+    for key, value in config.resolved.items():
+        put(resolved, key, list(value) if isinstance(value, tuple) else copy.deepcopy(value))
+    return resolved
+
+
 def _fits(value: Any) -> bool:
     if isinstance(value, float):
         return abs(value) <= kinds.F32_MAX
@@ -156,6 +166,7 @@ def declare(
     *,
     fuse_gate_up: bool = False,
     mtp: bool = True,
+    saved_by_mlx: bool = False,
 ) -> Declared:
     """Maps a checkpoint, given by its config and tensor shapes, to GGUF keys and tensors.
 
@@ -172,17 +183,17 @@ def declare(
 
     keys = {key: value for setting in architecture.settings for key, value in setting.keys(h).items()}
     is_projector = architecture.file_kind == "projector"
-    wrappers = (f"model.{architecture.body}.",) if is_projector else TEXT_MODEL_WRAPPERS
-    m = Builder(TensorUsage(shapes, architecture.body, wrappers), keys, fuse_gate_up=fuse_gate_up, mtp=mtp)
+    usage = TensorUsage(shapes, architecture.body, is_tower=is_projector)
+    m = Builder(usage, keys, fuse_gate_up=fuse_gate_up, mtp=mtp, saved_by_mlx=saved_by_mlx)
     if architecture.newer_build:
         m.needs_newer_build.append(f"the architecture {architecture.name}")
     architecture.describe(h, m)
     m.drop(r"(.*\.)?rotary_emb(_local)?\.(original_)?inv_freq$", "llama.cpp computes the rotary frequencies")
     if is_projector:
-        m.drop(f"(?!{_TOWERS})", "the text model has a file of its own")
+        m.drop(f"(?!{TOWERS})", "the text model has a file of its own")
     else:
         why = "only the text model is converted, without its vision or audio tower"
-        m.drop(_TOWERS, why, note=architecture.file_kind in MAIN_KINDS)
+        m.drop(TOWERS, why, note=architecture.file_kind in MAIN_KINDS)
 
     problems = m.usage.problems(architecture.name)
     problems += [
@@ -198,6 +209,8 @@ def declare(
         tokenizer=architecture.tokenizer,
         has_own_rope_base=any(isinstance(one, Rope) and one.base_keys for one in architecture.settings),
         hparams=h,
+        config=_resolved_config(architecture, reader, h),
+        changed_by_mlx=m.changed_by_mlx,
         metadata={f"{architecture.name}.{key}": value for key, value in keys.items()},
         tensors=m.tensors,
         vocab_size=_vocab_size(architecture, h, m),

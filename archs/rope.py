@@ -15,6 +15,12 @@ ANYWHERE: tuple[type[Scaling], ...] = (LinearScaling, Yarn)
 ALL_SCALINGS: tuple[type[Scaling], ...] = (LinearScaling, Yarn, Llama3, LongRope)
 # Dynamic scaling starts only beyond max_position_embeddings, which is the file's context length.
 _UNSCALED = ("default", "dynamic")
+_RESTATED = ("type", "rope_type", "rope_theta", "partial_rotary_factor")
+
+
+def _share(width: int, head: int) -> float:
+    """transformers rounds the product down, so the share must not fall short."""
+    return (width if int(width / head * head) == width else width + 0.5) / head
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +86,21 @@ class Rope(Setting):
             else:
                 h.rope_scaling = scaling.read(section, h)
 
+    def resolve(self, config: Config, h: Hparams) -> None:
+        resolved, prefix = config.resolved, self.section(config).key("")
+        nested = [key for key in resolved if key.startswith(("rope_scaling", "rope_parameters"))]
+        given = {key: resolved.pop(key) for key in nested}
+        for key, value in given.items():
+            name = key.removeprefix(prefix)
+            if key.startswith(prefix) and value is not None and "." not in name and name not in _RESTATED:
+                resolved[f"rope_scaling.{name}"] = value
+        resolved["rope_scaling.rope_type"] = h.rope_scaling.kind if h.rope_scaling else "default"
+        resolved.update(dict.fromkeys(("rope_theta", *self.base_keys), h.rope_base))
+        resolved.pop("partial_rotary_factor", None)
+        if self.partial is not None:
+            resolved["partial_rotary_factor"] = _share(h.rotary, h.head_dim)
+            resolved.update(dict.fromkeys(self.width_keys, h.rotary))
+
     def keys(self, h: Hparams) -> dict[str, Any]:
         keys = {**(h.rope_scaling.keys() if h.rope_scaling else {}), "rope.freq_base": h.rope_base}
         if self.width_key or h.rotary != h.head_dim:
@@ -96,10 +117,7 @@ class Rope(Setting):
                 file.key("embedding_length") // file.key("attention.head_count")
             )
             width = file.key("rope.dimension_count", head)
-            # transformers rounds the product down, so the share must not fall short.
-            config["partial_rotary_factor"] = (
-                width if int(width / head * head) == width else width + 0.5
-            ) / head
+            config["partial_rotary_factor"] = _share(width, head)
             config.update(dict.fromkeys(self.width_keys, width))
         section = next(filter(None, (one.recover(file) for one in self.scalings)), None)
         if section or self.default_section:

@@ -20,6 +20,9 @@ class Setting:
     def check(self, config: Config, h: Hparams) -> None:
         """Runs once every setting has been read without a fault."""
 
+    def resolve(self, config: Config, h: Hparams) -> None:
+        """Amends `config.resolved`, where transformers would not take the keys as they were read."""
+
     def keys(self, h: Hparams) -> dict[str, Any]:
         """Its GGUF keys, without the architecture's prefix."""
         return {}
@@ -68,6 +71,10 @@ class Field(Setting):
             value = ABSENT if config.problems else value(h)
             value = value if value is ABSENT or value is None else config.checked(key, value, self.kind)
         setattr(h, self.name, value)
+        for spelling in _words(self.spellings):
+            config.resolved.pop(spelling, None)
+        if value is not None or self.default is not None:
+            config.resolved[self.restored_as or _words(self.spellings)[0]] = value
 
     def keys(self, h: Hparams) -> dict[str, Any]:
         value = getattr(h, self.name)
@@ -97,6 +104,15 @@ class Require(Setting):
             config.refuse(self.name, value, self.why)
         elif value is ABSENT and self.default is not ABSENT and self.default not in self.allowed:
             config.refuse(f"{self.name} is not given, so it", self.default, self.why)
+
+    def resolve(self, config: Config, h: Hparams) -> None:
+        usual = self.allowed[0]
+        if self.name not in config.resolved:
+            return
+        if usual is None:
+            del config.resolved[self.name]
+        elif config.resolved[self.name] is None or isinstance(usual, bool):
+            config.resolved[self.name] = usual
 
     def recover(self, file: FileFacts, config: dict[str, Any]) -> None:
         if self.default is not ABSENT:

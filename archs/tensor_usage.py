@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from functools import cached_property
 
 from ggufsmith.archs.view import Source, View
 from ggufsmith.base.wording import listed
@@ -13,13 +12,17 @@ Shapes = Mapping[str, tuple[int, ...]]
 MAX_PROBLEMS = 40
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _LAYER = re.compile(r".*?\.[0-9]{1,9}\.")
-# Where multimodal checkpoints keep the language model, longest first.
-TEXT_MODEL_WRAPPERS = (
-    "model.language_model.",
-    "language_model.model.",
-    "model.text_model.",
-    "language_model.",
+# Multimodal models and trainers nest a model in modules of these names, and saving may repeat them.
+_NESTING = r"(?:(?:model|language_model|text_model)\.)*"
+_NESTED = re.compile(_NESTING)
+TOWERS = _NESTING + (
+    r"(?:visual|vision_tower|vision_model|audio_tower|multi_modal_projector|mm_projector|connector)\."
 )
+
+
+def _nesting_of(name: str) -> str:
+    found = _NESTED.match(name)
+    return found[0] if found else ""
 
 
 def _short(name: str) -> str:
@@ -29,26 +32,29 @@ def _short(name: str) -> str:
 class TensorUsage:
     """Declarations use published names; this finds them under the prefix that the checkpoint really has."""
 
-    def __init__(self, shapes: Shapes | None, body: str, wrappers: tuple[str, ...]) -> None:
+    def __init__(self, shapes: Shapes | None, body: str, *, is_tower: bool = False) -> None:
         self.shapes = shapes
         self.taken: dict[str, View] = {}
         self.dropped: dict[str, str] = {}
         self._faults: dict[tuple[str, str], list[str]] = {}
         self._body = self._stored_body = f"{body}."
+        # Each name up to its first number, which leaves a few hundred of them.
+        self._layers = {found[0] for name in shapes or () if (found := _LAYER.match(name))}
+        roots = self._layers.union(name for name in shapes or () if not _LAYER.match(name))
+        self._nestings = sorted(set(map(_nesting_of, roots)), key=lambda nesting: (-len(nesting), nesting))
         if shapes:
-            prefixes = (*wrappers, self._body)
-            longest = max(map(len, prefixes))
-            roots = {name[:longest] for name in shapes}
-            self._stored_body = next((p for p in prefixes if any(root.startswith(p) for root in roots)), "")
+            bodies = [nesting + self._body for nesting in self._nestings]
+            if not is_tower:
+                roots = {root for root in roots if not re.match(TOWERS, root) and "lm_head." not in root}
+                bodies = sorted(bodies + self._nestings, key=len, reverse=True)
+            self._stored_body = next((p for p in bodies if any(root.startswith(p) for root in roots)), "")
 
     def stored_name(self, name: str) -> str:
-        if self._stored_body != self._body and name.startswith(self._body):
-            return self._stored_body + name[len(self._body) :]
-        return name
-
-    @cached_property
-    def _layers(self) -> set[str]:
-        return {found[0] for name in self.shapes or () if (found := _LAYER.match(name))}
+        if name.startswith(self._body):
+            return name if self._stored_body == self._body else self._stored_body + name[len(self._body) :]
+        # The head and other modules beside the body may be nested to another depth than it is.
+        spellings = (name, *(nesting + name for nesting in self._nestings))
+        return next((one for one in spellings if one in (self.shapes or ()) or one in self._layers), name)
 
     def has_layer(self, prefix: str) -> bool:
         """Whether any tensor's name starts with `prefix`, which ends at the name's first number."""
@@ -79,9 +85,9 @@ class TensorUsage:
         return [name for name in self.shapes or () if name not in self.taken and name not in self.dropped]
 
     def drop(self, pattern: str, why: str) -> int:
-        """Drops what is left and matches at its start. Returns how many those are."""
+        """Drops what is left and matches at its start, or after its nesting. Returns how many those are."""
         matches = re.compile(pattern).match
-        names = [name for name in self.left() if matches(name)]
+        names = [name for name in self.left() if matches(name) or matches(name[len(_nesting_of(name)) :])]
         self.dropped.update(dict.fromkeys(names, why))
         return len(names)
 

@@ -67,6 +67,12 @@ class Dbrx(Mixture):
     body="transformer",
     hub_id="databricks/dbrx-instruct",
     router=Router(),
+    live_names={
+        "wte.weight": "embed_tokens.weight",
+        ".experts.mlp.w1": ".experts.mlp.gate_proj",
+        ".experts.mlp.v1": ".experts.mlp.up_proj",
+        ".experts.mlp.w2": ".experts.mlp.down_proj",
+    },
 )
 def dbrx(h: Dbrx, m: Builder) -> None:
     m.keys["attention.clamp_kqv"] = h.clip or 0.0
@@ -83,12 +89,12 @@ def dbrx(h: Dbrx, m: Builder) -> None:
 
 
 def _stacked(h: Dbrx, b: Block, name: str) -> View:
-    """[experts, width, hidden], as published or from the linear layers that MLX divides it into."""
-    if not b.has(f"0.{name}.weight"):
+    """[experts, width, hidden], as published or from the linear layers of MLX and quantizers."""
+    spellings = (f"{{}}.{name}.weight", f"mlp.{name}.{{}}.weight", f"mlp_experts.{{}}.{name}.weight")
+    each = next((spelling for spelling in spellings if b.has(spelling.format(0))), None)
+    if each is None:
         names = (f"mlp.{name}", f"mlp.{name}.weight")
         return b.take(names, h.experts * h.expert_ffn, h.hidden).reshape(h.experts, h.expert_ffn, h.hidden)
     if name == "w2":
-        return stack(
-            [b.take(f"{e}.w2.weight", h.hidden, h.expert_ffn) for e in range(h.experts)]
-        ).transposed()
-    return stack([b.take(f"{e}.{name}.weight", h.expert_ffn, h.hidden) for e in range(h.experts)])
+        return stack([b.take(each.format(e), h.hidden, h.expert_ffn) for e in range(h.experts)]).transposed()
+    return stack([b.take(each.format(e), h.expert_ffn, h.hidden) for e in range(h.experts)])

@@ -83,6 +83,8 @@ def ernie4_5_moe(h: Ernie, m: Builder) -> None:
         moe = b.within("mlp")
         router(h, moe)
         bias = ("moe_statics.e_score_correction_bias", "gate.moe_statics.e_score_correction_bias")
+        if m.saved_by_mlx and not any(map(moe.has, bias)):
+            m.refuse_mlx("left out the routers' e_score_correction_bias")
         b["exp_probs_b.bias"] = moe.take(bias, 1, h.experts).reshape(h.experts)
         routed_experts(h, moe)
         if h.shared:

@@ -144,6 +144,7 @@ def gemma2(h: Gemma2, m: Builder) -> None:
     model_type=("gemma3_text", "gemma3"),
     hub_id="google/gemma-3-4b-it",
     key_defaults={"attention.sliding_window_pattern": 6, "rope.freq_base_swa": 10000.0},
+    live_names={"vision_tower.vision_model.": "vision_tower."},
 )
 def gemma3(h: Gemma, m: Builder) -> None:
     for b in _blocks(h, m, "head"):

@@ -4,12 +4,14 @@ from ggufsmith.archs import (
     CAUSAL,
     HEADS_FILL_HIDDEN,
     TANH_GELU,
+    Block,
     Builder,
     Decoder,
     Field,
     Formula,
     Require,
     Tokenizer,
+    View,
     architecture,
     cuts,
     embeddings_and_head,
@@ -44,6 +46,7 @@ from ggufsmith.archs import (
     hub_id="openai-community/gpt2",
     tokenizer=Tokenizer(implied_pre="gpt-2"),
     inputs_first="layers",
+    live_names={"wte.weight": "embed_tokens.weight"},
 )
 def gpt2(h: Decoder, m: Builder) -> None:
     embeddings_and_head(h, m, embedding="transformer.wte.weight", norm="transformer.ln_f.weight")
@@ -59,10 +62,19 @@ def gpt2(h: Decoder, m: Builder) -> None:
             ("ffn_up", "mlp.c_fc", (inner,)),
         ):
             rows = sum(segment.count * segment.size for segment in segments)
-            b.put(name, b.take(f"{module}.weight", h.hidden, rows).transposed(), cuts.by_rows(*segments))
+            b.put(name, _matrix(h, b, module, rows, h.hidden), cuts.by_rows(*segments))
             b.put(f"{name}.bias", b.take(f"{module}.bias", rows), cuts.by_columns(*segments))
         for name, module, segment in ("attn_output", "attn.c_proj", heads), ("ffn_down", "mlp.c_proj", inner):
-            weight = b.take(f"{module}.weight", segment.count * segment.size, h.hidden)
-            b.put(name, weight.transposed(), cuts.by_columns(segment))
+            b.put(
+                name, _matrix(h, b, module, h.hidden, segment.count * segment.size), cuts.by_columns(segment)
+            )
             b[f"{name}.bias"] = b.take(f"{module}.bias", h.hidden)
     m.drop(r".*\.attn\.(masked_)?bias$", "llama.cpp makes its own causal mask")
+
+
+def _matrix(h: Decoder, b: Block, module: str, rows: int, columns: int) -> View:
+    """transformers stores [in, out]. MLX turns every matrix round, which only the oblong ones show."""
+    if b.shape_of("attn.c_attn.weight") == (3 * h.hidden, h.hidden):
+        b.model.changed_by_mlx = True
+        return b.take(f"{module}.weight", rows, columns)
+    return b.take(f"{module}.weight", columns, rows).transposed()

@@ -19,6 +19,7 @@ from ggufsmith.archs import (
     put_experts,
     router,
     sliding_layers,
+    stack,
 )
 
 _YARN = {
@@ -65,22 +66,33 @@ def gpt_oss(h: Mixture, m: Builder) -> None:
         norms(h, b, attn_norm="input_layernorm", post_attention_norm="post_attention_layernorm")
         attention(h, b, bias=True, output_bias=True)
         b.put("attn_sinks", b.take("self_attn.sinks", h.heads), cuts.by_columns(cuts.heads(h.heads, 1)))
-        router(h, b, "mlp.router.weight")
-        b["ffn_gate_inp.bias"] = b.take("mlp.router.bias", h.experts)
-        experts, rows = b.within("mlp.experts"), 2 * h.expert_ffn
-        gate_up = _matrices(h, experts, "gate_up_proj", rows, h.hidden)
-        down = _matrices(h, experts, "down_proj", h.hidden, h.expert_ffn)
-        put_experts(h, b, gate_up.slice(1, 0, rows, 2), gate_up.slice(1, 1, rows, 2), down)
-        biases = experts.take("gate_up_proj_bias", h.experts, rows)
-        for first, name in enumerate(("ffn_gate_exps.bias", "ffn_up_exps.bias")):
-            b.put(
-                name, biases.slice(1, first, rows, 2), cuts.by_columns(cuts.channels(h.expert_ffn)), f32=True
-            )
-        b.put("ffn_down_exps.bias", experts.take("down_proj_bias", h.experts, h.hidden), f32=True)
+        router(h, b, "mlp.router.weight", "mlp.router.linear.weight")
+        b["ffn_gate_inp.bias"] = b.take(("mlp.router.bias", "mlp.router.linear.bias"), h.experts)
+        experts = b.within("mlp.experts")
+        gate, up = _gate_and_up(h, experts, "weight", h.hidden)
+        put_experts(h, b, gate, up, _stacked(h, experts, "down_proj", "weight", h.hidden, h.expert_ffn))
+        for name, bias in zip(("gate", "up"), _gate_and_up(h, experts, "bias"), strict=True):
+            b.put(f"ffn_{name}_exps.bias", bias, cuts.by_columns(cuts.channels(h.expert_ffn)), f32=True)
+        b.put("ffn_down_exps.bias", _stacked(h, experts, "down_proj", "bias", h.hidden), f32=True)
 
 
-def _matrices(h: Mixture, b: Block, name: str, rows: int, columns: int) -> View:
-    """MXFP4 blocks run along the inputs, as ggml's do. Float weights are stored the other way round."""
-    if b.has(f"{name}.mxfp4"):
-        return b.take(f"{name}.mxfp4", h.experts, rows, columns)
-    return b.take(name, h.experts, columns, rows).transposed()
+def _gate_and_up(h: Mixture, b: Block, part: str, *columns: int) -> list[View]:
+    """Their rows alternate in one tensor, unless MLX or a quantizer has parted them."""
+    if b.has(f"gate_proj.{part}") or b.has(f"0.gate_proj.{part}"):
+        return [_stacked(h, b, name, part, h.expert_ffn, *columns) for name in ("gate_proj", "up_proj")]
+    both = _stacked(h, b, "gate_up_proj", part, 2 * h.expert_ffn, *columns)
+    return [both.slice(1, first, 2 * h.expert_ffn, 2) for first in (0, 1)]
+
+
+def _stacked(h: Mixture, b: Block, name: str, part: str, *shape: int) -> View:
+    """Every expert's weight, as [out, in], or its bias."""
+    # A linear layer per expert, as Unsloth and the quantizers name it.
+    for each in f"{name}s.{{}}.{part}", f"{{}}.{name}.{part}":
+        if b.has(each.format(0)):
+            return stack([b.take(each.format(expert), *shape) for expert in range(h.experts)])
+    if part == "bias":
+        return b.take((f"{name}_bias", f"{name}.bias"), h.experts, *shape)
+    # MXFP4 blocks and MLX's rows run along the inputs, as ggml's do. transformers' floats lie the other way.
+    if by_inputs := tuple(filter(b.has, (f"{name}.mxfp4", f"{name}.weight"))):
+        return b.take(by_inputs, h.experts, *shape)
+    return b.take(name, h.experts, *shape[::-1]).transposed()

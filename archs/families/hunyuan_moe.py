@@ -48,6 +48,13 @@ class _StretchedRope(Rope):
     *decoder(
         vocab=290943, hidden=4096, ffn=11008, layers=32, heads=32, context=2048, eps=1e-5, head_keys=True
     ),
+    Field(
+        "head_dim",
+        ("head_dim", "attention_head_dim"),
+        kinds.head_size,
+        lambda h: h.hidden // h.heads,
+        gguf=("attention.key_length", "attention.value_length"),
+    ),
     *mixture("num_experts", experts=1),
     Field(
         "experts_used",
@@ -75,6 +82,6 @@ def hunyuan_moe(h: Mixture, m: Builder) -> None:
         attention(h, b)
         b["attn_q_norm"] = b.take("self_attn.query_layernorm.weight", h.head_dim)
         b["attn_k_norm"] = b.take("self_attn.key_layernorm.weight", h.head_dim)
-        router(h, b, "mlp.gate.wg.weight")
+        router(h, b, "mlp.gate.wg.weight", "mlp.gate.weight")
         routed_experts(h, b.within("mlp"))
         feed_forward(h, b, "mlp.shared_mlp", tag="_shexp")

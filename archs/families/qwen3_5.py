@@ -29,6 +29,7 @@ from ggufsmith.archs import (
     feed_forward,
     hybrid_attention,
     hybrid_keys,
+    hybrid_norm,
     kinds,
     mixture,
     mtp_count,
@@ -118,11 +119,15 @@ def qwen3_5_moe(h: Qwen35Moe, m: Builder) -> None:
 
 def _blocks_with_attention(h: Qwen35, m: Builder) -> Iterator[Block]:
     count = count_mtp_layers(h, m, lambda layer: m.usage.has_layer(f"mtp.layers.{layer}."))
+    adjust_norm = hybrid_norm(h, m)
+    if m.changed_by_mlx:
+        m.drop(r"mtp\.", "MLX's tools differ in which norms of this MTP layer they add 1 to", note=True)
+        count = 0
     # The tensors that join an MTP layer to the model are stored once, and llama.cpp wants them in each.
     kept = count == 1 and m.mtp
     add_mtp_blocks(h, m, int(kept))
     hybrid_keys(h, m)
-    embeddings_and_head(h, m, adjust_norm=plus_one)
+    embeddings_and_head(h, m, adjust_norm=adjust_norm)
     for b in (*m.blocks("model.layers", h.layers), *m.blocks("mtp.layers", int(kept), shift=h.layers)):
         hybrid_attention(h, b, _linear_attention)
         yield b

@@ -19,8 +19,8 @@ from ggufsmith.archs import (
     embeddings_and_head,
     hybrid_attention,
     hybrid_keys,
+    hybrid_norm,
     mixture,
-    plus_one,
     qwen_feed_forward,
     shared_width,
 )
@@ -57,7 +57,7 @@ class Qwen3Next(DeltaNet, QwenMixture): ...
 )
 def qwen3_next(h: Qwen3Next, m: Builder) -> None:
     hybrid_keys(h, m)
-    embeddings_and_head(h, m, adjust_norm=plus_one)
+    embeddings_and_head(h, m, adjust_norm=hybrid_norm(h, m))
     for b in m.blocks("model.layers", h.layers):
         hybrid_attention(h, b, _linear_attention)
         qwen_feed_forward(h, b)

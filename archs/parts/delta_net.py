@@ -8,7 +8,7 @@ import numpy as np
 from ggufsmith.archs import kinds
 from ggufsmith.archs.builder import Block, Builder
 from ggufsmith.archs.parts.arithmetic import negative_exp, plus_one
-from ggufsmith.archs.parts.dense import attention, norms
+from ggufsmith.archs.parts.dense import Adjust, attention, norms, unchanged
 from ggufsmith.archs.parts.fields import NO_ATTENTION_BIAS, Decoder
 from ggufsmith.archs.parts.windows import Period
 from ggufsmith.archs.settings import Field, Limit, Require, Rule
@@ -65,6 +65,25 @@ def is_linear(h: DeltaNet, layer: int) -> bool:
     return bool(layer < h.layers and (layer + 1) % h.period)
 
 
+def _kernels_of_mlx(h: DeltaNet, m: Builder) -> bool:
+    """MLX swaps the last two axes of the convolutions, and at the same time adds 1 to the norms."""
+    swapped = (m.shape_of("model.layers.0.linear_attn.conv1d.weight") or ())[1:] == (h.kernel, 1)
+    if not swapped and (m.saved_by_mlx or m.has("model.layers.0.mlp.switch_mlp.up_proj.weight")):
+        m.refuse_mlx("adds 1 to the norms, but the convolutions do not show whether it has done so here")
+    return swapped and (h.kernel > 1 or m.saved_by_mlx)
+
+
+def hybrid_norm(h: DeltaNet, m: Builder) -> Adjust:
+    """What makes llama.cpp's weight of a stored norm, which transformers applies as `1 + weight`."""
+    m.changed_by_mlx = _kernels_of_mlx(h, m)
+    if not m.changed_by_mlx and m.usage.stored_name("model.") == "language_model.model.":
+        m.notes.append(
+            "the tensors have MLX's names but not its convolutions, so the norms are read as usual. "
+            "If MLX saved this model and the axes were swapped back, the file is wrong: convert MLX's save"
+        )
+    return unchanged if m.changed_by_mlx else plus_one
+
+
 def hybrid_keys(h: DeltaNet, m: Builder) -> None:
     """Call it once `block_count` is final."""
     m.keys["ssm.inner_size"] = h.value_heads * h.state
@@ -73,11 +92,12 @@ def hybrid_keys(h: DeltaNet, m: Builder) -> None:
 
 def hybrid_attention(h: DeltaNet, b: Block, linear: Callable[[DeltaNet, Block], None]) -> None:
     """A block's norms and its attention of either kind. Tensor parallelism leaves linear attention whole."""
-    norms(h, b, plus_one, attn_norm="input_layernorm", post_attention_norm="post_attention_layernorm")
+    adjust = hybrid_norm(h, b.model)
+    norms(h, b, adjust, attn_norm="input_layernorm", post_attention_norm="post_attention_layernorm")
     if is_linear(h, b.index):
         linear(h, b.within("linear_attn"))
     else:
-        attention(h, b, qk_norm="head", adjust_norm=plus_one, gated=True)
+        attention(h, b, qk_norm="head", adjust_norm=adjust, gated=True)
 
 
 def _as_stored(view: View, axis: int) -> View:
@@ -94,7 +114,8 @@ def reorder_values(h: DeltaNet, view: View, order: Callable[[View, int], View]) 
 def delta_recurrence(h: DeltaNet, b: Block, order: Callable[[View, int], View] = _as_stored) -> None:
     """All of a delta network but its input projections. `order` rearranges value heads along an axis."""
     channels = (2 * h.key_heads + h.value_heads) * h.state
-    kernels = b.take("conv1d.weight", channels, 1, h.kernel).reshape(channels, h.kernel)
+    taps = (h.kernel, 1) if _kernels_of_mlx(h, b.model) else (1, h.kernel)
+    kernels = b.take("conv1d.weight", channels, *taps).reshape(channels, h.kernel)
     b.put("ssm_conv1d", reorder_values(h, kernels, order), f32=True)
     b["ssm_dt.bias"] = order(b.take("dt_bias", h.value_heads), 0)
     b.put("ssm_a", negative_exp(order(b.take("A_log", h.value_heads), 0)), suffix="")

@@ -30,7 +30,7 @@ def embeddings_and_head(
     With `repeat_head`, a tied head is written out a second time, for a llama.cpp graph that cannot tie it.
     `engine_ties=False` is the first release's way to say so.
     """
-    head = next(filter(m.has, ("lm_head.weight", "language_model.lm_head.weight")), None)
+    head = "lm_head.weight" if m.has("lm_head.weight") else None
     if head and h.tied and not m.has(embedding):
         # Saving keeps one name of a shared tensor, and it may be either.
         embedding, head = head, None
@@ -44,7 +44,7 @@ def embeddings_and_head(
     elif repeat_head or not engine_ties:
         m["output"] = table
     if head and h.tied:
-        m.stored_tie = (head, m.usage.stored_name(embedding))
+        m.stored_tie = (m.usage.stored_name(head), m.usage.stored_name(embedding))
 
 
 def norms(h: Decoder, b: Block, adjust: Adjust = unchanged, /, **sources: str) -> None:

@@ -53,6 +53,8 @@ def routed_experts(h: Mixture, b: Block, names: tuple[str, str, str] = PROJECTIO
             for name, shape in zip(PROJECTIONS, shapes, strict=True)
         )
     else:
+        # Quantizers that part transformers 5's fused experts give them the usual names in every family.
+        names = PROJECTIONS if b.has(f"experts.0.{PROJECTIONS[0]}.weight") else names
         gate, up, down = (
             stack([b.take(f"experts.{expert}.{name}.weight", *shape) for expert in range(h.experts)])
             for name, shape in zip(names, shapes, strict=True)

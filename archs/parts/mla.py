@@ -169,9 +169,15 @@ def mla_attention(h: Mla, b: Block, *, interleaved: bool = True) -> None:
         projection(b, "attn_q", "q_proj", queries, h.hidden, adjust=paired)
     b["attn_kv_a_mqa"] = paired(b.take("kv_a_proj_with_mqa.weight", h.kv_rank + h.rotary, h.hidden), 1)
     b["attn_kv_a_norm"] = b.take("kv_a_layernorm.weight", h.kv_rank)
-    both = b.take("kv_b_proj.weight", h.heads * (h.nope + h.value_dim), h.kv_rank)
-    keys, values = both.reshape(h.heads, h.nope + h.value_dim, h.kv_rank).split(1, h.nope, h.value_dim)
+    if b.has("embed_q.weight"):
+        # MLX parts the matrix as llama.cpp does.
+        keys = b.take("embed_q.weight", h.heads, h.kv_rank, h.nope)
+        values = b.take("unembed_out.weight", h.heads, h.value_dim, h.kv_rank)
+    else:
+        both = b.take("kv_b_proj.weight", h.heads * (h.nope + h.value_dim), h.kv_rank)
+        keys, values = both.reshape(h.heads, h.nope + h.value_dim, h.kv_rank).split(1, h.nope, h.value_dim)
+        keys = keys.transposed()
     by_head = cuts.Cut(-3, (cuts.heads(h.heads, 1),))
-    b.put("attn_k_b", keys.transposed(), by_head)
+    b.put("attn_k_b", keys, by_head)
     b.put("attn_v_b", values, by_head)
     projection_back(b, "attn_output", "o_proj", h.hidden, cuts.heads(h.heads, h.value_dim))

@@ -55,6 +55,12 @@ class NoWindow(Setting):
             )
             h.context = h.window
 
+    def resolve(self, config: Config, h: Hparams) -> None:
+        config.resolved["sliding_window"] = h.window or None
+        if not h.window:
+            for key in "layer_types", "use_sliding_window", "max_window_layers":
+                config.resolved.pop(key, None)
+
     def recover(self, file: FileFacts, config: dict[str, Any]) -> None:
         if self.default and not self.switched:
             config["sliding_window"] = None
@@ -100,6 +106,10 @@ class Period(Setting):
             )
         elif h.period == 1:
             h.window = None
+
+    def resolve(self, config: Config, h: Hparams) -> None:
+        config.resolved["layer_types"] = self.layer_types(h.period, h.layers)
+        config.resolved.update(dict.fromkeys(self.spellings, h.period))
 
     def keys(self, h: Hparams) -> dict[str, Any]:
         if h.period == 1:

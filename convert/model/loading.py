@@ -18,7 +18,7 @@ from ggufsmith.archs.declaration import GENERAL_TYPES, Declared, FileKind, decla
 from ggufsmith.archs.view import View
 from ggufsmith.base.context import Context
 from ggufsmith.base.options import OptionGroup, PathLike
-from ggufsmith.errors import GgufsmithError, SourceError
+from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError
 from ggufsmith.gguf_io.header import MetaValue
 from ggufsmith.model import card
 from ggufsmith.model.build_needs import build_notes
@@ -118,7 +118,11 @@ def load_model(
     )
 
     declaring = partial(
-        declared_model, fuse_gate_up=options.fuse_gate_up_exps, mtp=options.mtp, file_kind=file_kind
+        declared_model,
+        fuse_gate_up=options.fuse_gate_up_exps,
+        mtp=options.mtp,
+        file_kind=file_kind,
+        saved_by_mlx=checkpoint.saved_by_mlx,
     )
 
     def vocabulary(declared: Declared) -> dict[str, MetaValue]:
@@ -130,6 +134,7 @@ def load_model(
             vocab_size=declared.vocab_size,
             family=declared.tokenizer,
             pre_tokenizer=reading.pre_tokenizer,
+            name=checkpoint.name if declared.file_kind == "text" else "",
             ctx=ctx,
         )
 
@@ -161,6 +166,10 @@ def load_model(
             settled = untied(settled)
             ctx.note(f"The config ties {head} to {embedding}, but they differ, so both are kept.")
         declared = declaring(settled, shapes)
+    if declared.changed_by_mlx and reading.lora is not None:
+        raise UnsupportedError(
+            "MLX has changed this checkpoint's weights; give the original as the base of the adapter"
+        )
     ctx.note(*declared.notes)
     tensors = {} if options.vocab_only else dict(declared.tensors)
     overrides = None if options.metadata is None else Path(options.metadata)
@@ -199,8 +208,16 @@ def declared_model(
     fuse_gate_up: bool = False,
     mtp: bool = True,
     file_kind: FileKind | None = None,
+    saved_by_mlx: bool = False,
 ) -> Declared:
-    return declare(registry.find(config, file_kind), config, shapes, fuse_gate_up=fuse_gate_up, mtp=mtp)
+    return declare(
+        registry.find(config, file_kind),
+        config,
+        shapes,
+        fuse_gate_up=fuse_gate_up,
+        mtp=mtp,
+        saved_by_mlx=saved_by_mlx,
+    )
 
 
 def _parameter_counts(tensors: Mapping[str, View]) -> tuple[int, int, int, int]:

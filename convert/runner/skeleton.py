@@ -7,14 +7,13 @@ the first and following it with the second gives each parameter as a view of the
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
-from ggufsmith.archs.view import Derived, Joined, Source, View
+from ggufsmith.archs.declaration import Declared
 from ggufsmith.archs.view_inversion import invert
 from ggufsmith.errors import UnsupportedError, UsageError, WeightError, reported_as
 from ggufsmith.model.loading import Model, declared_model
@@ -29,13 +28,13 @@ class Skeleton:
     """Parameters are named as in the live model's `state_dict`."""
 
     def __init__(self, model: Model, device: str, product: Multiply = multiply) -> None:
-        if model.checkpoint is None:
+        if model.checkpoint is None or model.declared is None:
             raise UsageError("running a model needs its Hugging Face checkpoint; a GGUF is not enough")
         self.model = model
         self.multiply = product
         self.device = _checked_device(device)
         with torch.inference_mode(False):
-            self.module = _empty_model(model, self.device)
+            self.module = _empty_model(model.declared, model.checkpoint.config, self.device)
         self.paths = {module: path for path, module in self.module.named_modules()}
         self.embedding = self.module.get_input_embeddings()
         self.head = self.module.get_output_embeddings()
@@ -47,13 +46,13 @@ class Skeleton:
             del shapes[self.weight_name(self.head)]
         fused = any("ffn_gate_up_exps" in name for name in model.tensors)
         # Each GGUF tensor as a view of the live parameters.
-        self.tensors = declared_model(model.checkpoint.config, shapes, fuse_gate_up=fused, mtp=False).tensors
+        self.tensors = declared_model(model.declared.config, shapes, fuse_gate_up=fused, mtp=False).tensors
         inverses = invert({name: view for name, view in self.tensors.items() if name in model.tensors})
         if HEAD not in model.tensors:
             inverses[self.weight_name(self.head)] = inverses[self.weight_name(self.embedding)]
         # The GGUF tensors that each parameter goes into.
         self.targets = {name: view.sources() for name, view in inverses.items()}
-        self.views = {name: _substituted(view, model.tensors) for name, view in inverses.items()}
+        self.views = {name: view.substituted(model.tensors) for name, view in inverses.items()}
         if missing := [name for name in shapes if name not in self.views]:
             raise UnsupportedError(f"transformers needs {missing[0]}, which the converted model lacks")
 
@@ -101,17 +100,6 @@ def assign(root: Any, name: str, tensor: Any) -> None:
     )
 
 
-def _substituted(view: View, tensors: Mapping[str, View]) -> View:
-    match view:
-        case Source():
-            return tensors[view.name]
-        case Derived():
-            return replace(view, base=_substituted(view.base, tensors))
-        case Joined():
-            return replace(view, parts=tuple(_substituted(part, tensors) for part in view.parts))
-    return view
-
-
 def _checked_device(name: str) -> Any:
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
@@ -122,29 +110,38 @@ def _checked_device(name: str) -> Any:
     return device
 
 
-def _config(model: Model) -> Any:
-    assert model.checkpoint is not None
-    raw = copy.deepcopy(model.checkpoint.config)
-    # Weights arrive decoded, and the checkpoint's own code is never run.
-    for key in ("quantization_config", "auto_map"):
-        raw.pop(key, None)
-    classes = (getattr(transformers, name, None) for name in raw.get("architectures") or ())
-    kind = next((found.config_class for found in classes if found), None)
-    kind = kind or transformers.CONFIG_MAPPING[raw["model_type"]]
-    config = kind.from_dict(raw | {"model_type": kind.model_type}).get_text_config()
-    # transformers overlooks some published spellings of the rope base, such as DBRX's.
-    base = model.metadata.get(f"{model.architecture}.rope.freq_base")
-    rope = getattr(config, "rope_parameters", None) or {}
-    if isinstance(base, float) and rope.get("rope_type") == "default":
-        rope["rope_theta"] = base
-    return config
+def _config(declared: Declared, stated: Mapping[str, Any]) -> Any:
+    """Of what the declaration resolved, since transformers takes fewer spellings than a conversion does."""
+    values = copy.deepcopy(declared.config)
+    # A class's default ids may lie outside this vocabulary, and running a model needs none.
+    values |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+    known = getattr(transformers, values["architectures"][0], None)
+    # A plug-in's own names may be unknown to transformers, and the config's model type known.
+    model_type = values["model_type"]
+    if model_type not in transformers.CONFIG_MAPPING:
+        model_type = stated.get("model_type", model_type)
+    kind = known.config_class if known else transformers.CONFIG_MAPPING[model_type]
+    values = {key: _typed_like(getattr(kind, key, None), value) for key, value in values.items()}
+    return kind.from_dict(values | {"model_type": kind.model_type}).get_text_config()
 
 
-def _empty_model(model: Model, device: Any) -> Any:
+def _typed_like(default: Any, value: Any) -> Any:
+    """transformers takes no 2.0 for an int, no 2 for a float, and no true in a list of numbers."""
+    if isinstance(value, list):
+        return [int(each) if isinstance(each, bool) else each for each in value]
+    if type(default) in (int, float) and type(value) in (int, float) and type(default)(value) == value:
+        return type(default)(value)
+    return value
+
+
+def _empty_model(declared: Declared, stated: Mapping[str, Any], device: Any) -> Any:
     about = f"transformers {transformers.__version__} cannot build this model"
     with reported_as(UnsupportedError, Exception, about=about), quietly(), torch.device("meta"):
         module = transformers.AutoModelForCausalLM.from_config(
-            _config(model), dtype=torch.float32, experts_implementation="eager", trust_remote_code=False
+            _config(declared, stated),
+            dtype=torch.float32,
+            experts_implementation="eager",
+            trust_remote_code=False,
         )
     module.eval().requires_grad_(False)
     # Buffers that follow from the config, such as rope frequencies, are made as on loading a checkpoint.

@@ -17,11 +17,12 @@ from ggufsmith.base.text import json_object
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.source import live
 from ggufsmith.source.files import Files, MemoryFiles, WithTokenizer, read_bytes
+from ggufsmith.source.foreign_formats import refuse_foreign_files
 from ggufsmith.source.quantized.dispatch import decode_tensors
 from ggufsmith.source.repository import ADDRESS, Folder, Repository, no_such_folder
 from ggufsmith.source.stored import Stored
-from ggufsmith.source.weights import WEIGHT_SUFFIXES, find_weights, refuse_lone_adapter
-from ggufsmith.source.wrappers import strip_wrappers
+from ggufsmith.source.weights import WEIGHT_SUFFIXES, Weights, find_weights, refuse_lone_adapter
+from ggufsmith.source.wrappers import adapter_tensor, strip_wrappers, without_adapters
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
@@ -43,6 +44,7 @@ class Checkpoint:
     float_type: str
     # Where its parts are. Until `download`, a hub's weights are read by range requests.
     repositories: tuple[Repository, ...] = ()
+    saved_by_mlx: bool = False
 
     def awaits_download(self) -> bool:
         return any(repository.awaits_download() for repository in self.repositories)
@@ -101,6 +103,7 @@ def open_checkpoint(source: Any, options: SourceOptions, ctx: Context, *, weight
         identity=opener.identity(parts.config) if parts.repository else "",
         float_type=float_type,
         repositories=tuple(opener.used),
+        saved_by_mlx=parts.saved_by_mlx,
     )
 
 
@@ -113,6 +116,7 @@ class _Parts:
     repository: Repository | None = None
     # A live PEFT model, whose adapters are still to be merged.
     adapted: Any = None
+    saved_by_mlx: bool = False
 
 
 class _Opener:
@@ -165,12 +169,26 @@ class _Opener:
         repository = self.repository(source, options.revision, options.remote)
         chosen = chosen or repository.chosen
         settings = _own_config(repository) if config is None else self._config(config)
-        tensors: dict[str, Stored] = {}
+        found = Weights({})
         if weights:
-            tensors = find_weights(repository, chosen or settings.get("transformers_weights"), self._ctx)
+            found = find_weights(repository, chosen or settings.get("transformers_weights"), self._ctx)
             if repository.has("adapter_config.json"):
                 self._ctx.note(f"{repository} also holds an adapter, which is merged only with --lora")
-        return _Parts(settings, strip_wrappers(tensors), repository.files, repository.name, repository)
+        tensors = strip_wrappers(found.tensors)
+        if unmerged := adapter_tensor(tensors):
+            raise SourceError(
+                f"{repository} was saved with its adapter unmerged (tensor {unmerged:.200}). Merge it with "
+                "PEFT's merge_and_unload and save again, or give the base model and --lora ADAPTER"
+            )
+        if any(".base_layer." in name for name in tensors):
+            self._ctx.note(
+                f"{repository} has PEFT's names but none of an adapter's tensors. "
+                "If the adapter was not merged before saving, the file is the base model."
+            )
+            tensors = without_adapters(tensors)
+        return _Parts(
+            settings, tensors, repository.files, repository.name, repository, saved_by_mlx=found.saved_by_mlx
+        )
 
     def live(self, source: Any, config: Any, tokenizer: Any, weights: bool) -> _Parts:
         if not isinstance(source, Mapping) and not hasattr(source, "state_dict"):
@@ -191,12 +209,10 @@ class _Opener:
         tensors = strip_wrappers(live.live_tensors(state))
         adapted = model if weights and getattr(model, "peft_config", None) else None
         if adapted is not None:
-            from ggufsmith.source.lora.adapters import base_tensors
-
-            tensors = base_tensors(tensors)
-        elif any(".lora_A." in name for name in tensors):
+            tensors = without_adapters(tensors)
+        elif adapter_tensor(tensors):
             raise UsageError(
-                "this state dict holds an adapter without its settings; pass the PEFT model itself"
+                "this state dict holds an unmerged adapter without its settings; pass the PEFT model itself"
             )
         origin = getattr(config, "name_or_path", None) or settings.get("_name_or_path") or ""
         name = Folder(Path(str(origin))).name if origin else str(settings.get("model_type") or "model")
@@ -232,6 +248,8 @@ def _own_config(repository: Repository) -> dict[str, Any]:
     refuse_lone_adapter(repository)
     below = sorted(repository.folder.glob("*/config.json")) if repository.folder else []
     below += sorted(repository.folder.glob("snapshots/*/config.json")) if repository.folder else []
+    if not below and not repository.has("model.safetensors"):
+        refuse_foreign_files(repository, repository.files.names())
     hint = f"did you mean {below[-1].parent}?" if below else "give the folder that `save_pretrained` wrote"
     raise SourceError(f"{repository} has no config.json; {hint}")
 

@@ -8,6 +8,7 @@ from ggufsmith.base.text import decode_json
 from ggufsmith.errors import SourceError, UnsupportedError
 from ggufsmith.source.elements import CARRIERS
 from ggufsmith.source.files import refuse_lfs_pointer
+from ggufsmith.source.foreign_formats import refuse_foreign_start
 from ggufsmith.source.raw import RawTensor, WeightFile, read_bytes_at
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -19,9 +20,10 @@ _DTYPES = {name.upper(): (name, carrier.itemsize) for name, carrier in CARRIERS.
 _AGAIN = "copy or download it again"
 
 
-def read_safetensors(file: WeightFile) -> dict[str, RawTensor]:
+def read_safetensors(file: WeightFile) -> tuple[dict[str, RawTensor], object]:
+    """The tensors, and the framework that the header names as their `format`."""
     header, data_start = _read_header(file)
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None)
     tensors: dict[str, RawTensor] = {}
     extents: list[tuple[int, int, str]] = []
     for name, entry in header.items():
@@ -29,12 +31,13 @@ def read_safetensors(file: WeightFile) -> dict[str, RawTensor]:
         tensors[name] = RawTensor(file, data_start + begin, shape, dtype)
         extents.append((begin, end, name))
     _check_coverage(file, extents, data_start)
-    return tensors
+    return tensors, metadata.get("format") if isinstance(metadata, dict) else None
 
 
 def _read_header(file: WeightFile) -> tuple[dict[str, Any], int]:
     start = read_bytes_at(file, 0, min(file.size, 32))
     refuse_lfs_pointer(start, str(file))
+    refuse_foreign_start(start, file)
     length = int.from_bytes(start[:8], "little")
     if file.size < 10:
         raise SourceError(f"{file} is truncated: it has only {file.size} bytes; {_AGAIN}")

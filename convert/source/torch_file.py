@@ -10,6 +10,7 @@ from ggufsmith.archs.view import Source
 from ggufsmith.errors import SourceError, UnsupportedError
 from ggufsmith.source.elements import CARRIERS, TORCH_NAMES
 from ggufsmith.source.files import refuse_lfs_pointer
+from ggufsmith.source.foreign_formats import refuse_foreign_start
 from ggufsmith.source.prefetch import prefetching
 from ggufsmith.source.raw import SMALL_READS_BUDGET, RawTensor, Viewed, WeightFile, Whole, read_bytes_at
 from ggufsmith.source.safetensors_header import MAX_HEADER_BYTES, is_shape
@@ -30,7 +31,15 @@ _DTYPES = {
 }
 _TENSORS = ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3")
 _PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
+# A tensor that was given a Python attribute, the classes that it may have, and what such attributes hold.
+_WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
+_CLASSES = ("torch.Tensor", "torch.nn.parameter.Parameter")
+_ATTRIBUTE_VALUES = {"torch.Size", "torch.device", "_codecs.encode"}
+_ATTRIBUTE_VALUES |= {
+    f"{home}.{kind}" for home in ("builtins", "__builtin__") for kind in ("set", "frozenset")
+}
 _KNOWN = {*_DTYPES, *_TENSORS, *_PARAMETERS, "collections.OrderedDict"}
+_KNOWN |= {_WITH_ATTRIBUTES, *_CLASSES, *_ATTRIBUTE_VALUES}
 
 # Where each storage's bytes start, and how many there are.
 _Storages = dict[str, tuple[int, int]]
@@ -49,6 +58,7 @@ class _Layout(NamedTuple):
 def read_torch_file(file: WeightFile) -> dict[str, Stored]:
     start = read_bytes_at(file, 0, min(file.size, 32))
     refuse_lfs_pointer(start, str(file))
+    refuse_foreign_start(start, file)
     try:
         state, storages = _read_zip(file) if start.startswith(b"PK") else _read_old_form(file)
         if not isinstance(state, dict) or not all(isinstance(value, _Layout) for value in state.values()):
@@ -150,7 +160,12 @@ def _load(stream: IO[bytes], sizes: dict[str, int]) -> Any:
             return arguments[0]
         if name == "collections.OrderedDict" and not arguments:
             return {}
+        if name in _ATTRIBUTE_VALUES:
+            return None
         match arguments:
+            case (Name(rebuild), Name(kind), inner, _) if name == _WITH_ATTRIBUTES:
+                if rebuild in _TENSORS and kind in _CLASSES:
+                    return call(rebuild, inner)
             case (
                 Reference(("storage", Name(kind), str(key), _, int(count), *view)),
                 int(offset),

@@ -59,11 +59,11 @@ def unpickle(stream: IO[bytes], known: Callable[[str], bool], call: Callable[[st
             stack.append(_CONSTANTS[code])
         elif code == "MARK":
             marks.append(len(stack))
-        elif code == "TUPLE" or code in _TUPLES:
-            stack.append(tuple(take_from(marks.pop() if code == "TUPLE" else -_TUPLES[code])))
-        elif code in ("EMPTY_DICT", "EMPTY_LIST"):
+        elif code in ("TUPLE", "FROZENSET") or code in _TUPLES:
+            stack.append(tuple(take_from(-_TUPLES[code] if code in _TUPLES else marks.pop())))
+        elif code in ("EMPTY_DICT", "EMPTY_LIST", "EMPTY_SET"):
             stack.append({} if code == "EMPTY_DICT" else [])
-        elif code in ("APPEND", "APPENDS"):
+        elif code in ("APPEND", "APPENDS", "ADDITEMS"):
             items = take_from(-1 if code == "APPEND" else marks.pop())
             list.extend(stack[-1], items)
         elif code in ("SETITEM", "SETITEMS"):

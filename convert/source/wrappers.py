@@ -1,7 +1,7 @@
 """The parts that training wrappers add to tensor names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from ggufsmith.errors import SourceError
@@ -15,6 +15,9 @@ _ANYWHERE = re.compile(
 )
 # DistributedDataParallel, PEFT and TRL's value-head model wrap only the whole.
 _IN_FRONT = re.compile(r"(?:module\.|base_model\.model\.|pretrained_model\.)+")
+_ADAPTER_PART = re.compile(r"\.(?:lora_\w+|modules_to_save|trainable_tokens_\w+|ia3_l)(?:\.|$)")
+# Where PEFT keeps the module that it has wrapped.
+PEFT_WRAPPER = re.compile(r"\.(?:base_layer|original_module|token_adapter)(?=\.)")
 
 
 def plain_name(name: str) -> str:
@@ -34,3 +37,14 @@ def strip_wrappers(tensors: Mapping[str, T]) -> dict[str, T]:
             )
         plain[short] = tensor
     return plain
+
+
+def adapter_tensor(names: Iterable[str]) -> str | None:
+    """The first tensor that belongs to an adapter, and not to the model that it adapts."""
+    return next((name for name in names if _ADAPTER_PART.search(name)), None)
+
+
+def without_adapters(tensors: Mapping[str, T]) -> dict[str, T]:
+    """An adapted model's own tensors, under the names that they had before PEFT wrapped them."""
+    own = ((name, tensor) for name, tensor in tensors.items() if not _ADAPTER_PART.search(name))
+    return {PEFT_WRAPPER.sub("", name): tensor for name, tensor in own}

@@ -13,7 +13,7 @@ from ggufsmith.vocab.kinds import KINDS
 from ggufsmith.vocab.pre_tokenizers import check_override
 from ggufsmith.vocab.readers import read_vocabulary
 from ggufsmith.vocab.special import special_metadata
-from ggufsmith.vocab.templates import template_metadata
+from ggufsmith.vocab.templates import note_missing_template, template_metadata
 from ggufsmith.vocab.tokenizer_config import Settings
 from ggufsmith.vocab.vocabulary import BYTE_LEVEL, KEYS, PREFIX
 
@@ -27,6 +27,7 @@ def vocabulary_metadata(
     vocab_size: int,
     family: Tokenizer,
     pre_tokenizer: str | None = None,
+    name: str = "",
     ctx: Context,
 ) -> dict[str, Any]:
     """The `tokenizer.*` keys, with a token for each of the embedding's `vocab_size` rows."""
@@ -52,7 +53,10 @@ def vocabulary_metadata(
     metadata[KEYS.TOKEN_TYPE] = table.types
     metadata |= kind.keys(vocabulary, settings)
     metadata |= special_metadata(vocabulary, table, settings)
-    metadata |= template_metadata(settings)
+    templates = template_metadata(settings)
+    if not templates:
+        note_missing_template(settings, name)
+    metadata |= templates
     metadata |= vocabulary.extra_keys
     if (clean_spaces := settings.flag("clean_up_tokenization_spaces")) is not None:
         metadata[PREFIX + "clean_spaces"] = clean_spaces

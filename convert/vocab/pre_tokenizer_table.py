@@ -14,6 +14,11 @@ class PreTokenizer:
     patterns: tuple[str, ...]
     ignore_merges: bool = False
 
+    @property
+    def cuts_by_case(self) -> bool:
+        """llama.cpp's form of such a pattern knows case only in ASCII, and takes no mark for a letter."""
+        return any(r"\p{Lu}" in pattern for pattern in self.patterns)
+
 
 CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"

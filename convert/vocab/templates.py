@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggufsmith.errors import SourceError
+from ggufsmith.vocab.ranked_bytes import DBRX_CLASS
 from ggufsmith.vocab.tokenizer_config import Settings
 from ggufsmith.vocab.vocabulary import KEYS, quoted
 
@@ -13,6 +14,8 @@ _JINJA = "chat_template.jinja"
 _JSON = "chat_template.json"
 _FOLDER = "additional_chat_templates/"
 _DEFAULT = "default"
+_CHAT_NAME = re.compile(r"instruct|chat|thinking|[-_. ](it|sft|dpo)($|[-_. ])", re.IGNORECASE)
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|return|>", "<|user|>")
 
 
 def template_metadata(settings: Settings) -> dict[str, str | list[str]]:
@@ -36,6 +39,23 @@ def template_metadata(settings: Settings) -> dict[str, str | list[str]]:
             "one by itself. Rename one, or give it to llama.cpp with --chat-template-file."
         )
     return metadata
+
+
+def note_missing_template(settings: Settings, model_name: str) -> None:
+    """Warns if the model seems to be one for chat. A base model needs no template."""
+    stop = settings.role_tokens().get("eos")
+    if settings.values.get("auto_map") or settings.tokenizer_class == DBRX_CLASS:
+        sign = "its tokenizer has code of its own, which may hold one and is never run"
+    elif _CHAT_NAME.search(model_name):
+        sign = "its name is that of a chat model"
+    elif stop in _TURN_ENDS:
+        sign = f"it stops at {stop}, as a chat model does"
+    else:
+        return
+    settings.ctx.note(
+        f"The model has no chat template in its files, but {sign}. llama.cpp will use ChatML, which may not "
+        f"be its format. Put the template in {settings.files.describe(_JINJA)}."
+    )
 
 
 def template_files(metadata: Mapping[str, Any]) -> dict[str, bytes]:

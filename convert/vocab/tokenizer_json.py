@@ -1,5 +1,6 @@
 """Reads tokenizer.json, and the vocab.json and merges.txt that came before it."""
 
+import string
 from typing import Any
 
 from gguf import TokenType
@@ -25,6 +26,8 @@ TOKENIZER_JSON = "tokenizer.json"
 VOCAB_JSON = "vocab.json"
 MERGES_TXT = "merges.txt"
 FORCE_HINT = "To write it all the same, as llama.cpp's converter does, pass --pre-tokenizer default."
+_ORIGINAL_HINT = "Copy the base model's tokenizer files there."
+_BYTE_SPACE = "Ġ"
 
 # vocab.json does not record its pre-tokenizer; the tokenizer's class, or else the model's, has it built in.
 _CLASS_PRE_TOKENIZERS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
@@ -48,8 +51,21 @@ def read_tokenizer_json(settings: Settings) -> Vocabulary:
     vocabulary.post_processor = tokenizer.get("post_processor")
     is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
     if not is_byte_level and (model.get("byte_fallback") or any(map(_marks_spaces, normalizers + steps))):
-        _as_sentencepiece(vocabulary, model, normalizers + steps, settings)
-        return vocabulary
+        if not _spells_spaces_as(_BYTE_SPACE, SPACE_MARK, vocabulary):
+            _as_sentencepiece(vocabulary, model, normalizers + steps, settings)
+            return vocabulary
+        if settings.override in (None, "default"):
+            raise SourceError(
+                f"{origin} has byte-level tokens under SentencePiece's rules, so it loses every space. "
+                f"transformers 5 saves that when the tokenizer_class is LlamaTokenizer. {_ORIGINAL_HINT} "
+                f"{pre_tokenizers.OVERRIDE_HINT}"
+            )
+        normalizers = [step for step in normalizers if step["type"] != "Prepend" and not _marks_spaces(step)]
+    elif is_byte_level and _spells_spaces_as(SPACE_MARK, _BYTE_SPACE, vocabulary):
+        raise SourceError(
+            f"{origin} has SentencePiece's tokens under byte-level rules, so it misreads every space. "
+            f"It was saved by the wrong tokenizer class. {_ORIGINAL_HINT}"
+        )
 
     vocabulary.merges = joined_merges(model.get("merges"), vocabulary.ids, origin)
     for step in normalizers:
@@ -93,6 +109,16 @@ def read_vocab_and_merges(settings: Settings) -> Vocabulary:
     if name in ("qwen2", "qwen35"):
         note_nfc(vocabulary)
     return vocabulary
+
+
+def _spells_spaces_as(mark: str, other: str, vocabulary: Vocabulary) -> bool:
+    """Whether words begin with `mark`, and none with `other`. A large vocabulary has both as characters."""
+
+    def begins_words(space: str) -> bool:
+        return any(space + letter in vocabulary.ids for letter in string.ascii_lowercase)
+
+    lone = mark in vocabulary.ids and other not in vocabulary.ids
+    return not begins_words(other) and (begins_words(mark) or lone)
 
 
 def _bpe_model(tokenizer: dict[str, Any], origin: str) -> dict[str, Any]:

@@ -89,8 +89,9 @@ def without_layer(folder):
 
 def with_a_repeat(folder):
     norm = weights_of(folder)[NORM]
-    for name in shard(folder):
-        change_weights(folder, {NORM: norm}, name)
+    for number, name in enumerate(shard(folder)):
+        change_weights(folder, {NORM: norm + number}, name)
+    (folder / INDEX).unlink()
 
 
 def compressed(folder):
@@ -119,7 +120,7 @@ DAMAGED = {
         "00002-of-00003.safetensors is missing",
         "00003-of-00003.safetensors is missing",
     ),
-    "missing index": (steps(shard, removed(INDEX)), "without their index"),
+    "missing index and shard": (steps(shard, removed(INDEX, SECOND)), f"{SECOND} is missing"),
     "no weights": (removed(WEIGHTS), "no weights"),
     "pointer": (written(WEIGHTS, POINTER), WEIGHTS, "git lfs pull"),
     "pointer for a bin": (steps(pickled(), written(BIN, POINTER)), BIN, "git lfs pull"),

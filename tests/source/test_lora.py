@@ -141,6 +141,46 @@ def test_new_tokens_come_with_the_adapter(tying, tmp_path):
     assert read_header(tmp_path / "ours.gguf").metadata["tokenizer.ggml.tokens"][-1] == "<new39>"
 
 
+NEW = [355, 7, 352, 353, 354]
+NEW_TOKENS = {
+    "saved embedding and head": {"modules_to_save": ["embed_tokens", "lm_head"]},
+    "saved head": {"modules_to_save": ["lm_head"]},
+    "saved embedding": {"modules_to_save": ["embed_tokens"]},
+    "saved and kept tied": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    "rows": {"trainable_token_indices": NEW},
+    "rows of both": {"trainable_token_indices": {"embed_tokens": NEW, "lm_head": NEW}},
+    "other rows of each": {"trainable_token_indices": {"embed_tokens": NEW, "lm_head": NEW[:2]}},
+}
+
+
+@pytest.mark.parametrize("tying", [TIED, UNTIED], ids=["tied", "untied"])
+@pytest.mark.parametrize("way", NEW_TOKENS)
+def test_training_new_tokens_equals_pefts_merge(way, tying, tmp_path):
+    base = tiny.checkpoint("llama", **tying)
+    model = tiny.load(base)
+    model.resize_token_embeddings(356, mean_resizing=False)
+    adapted = trained(model, **NEW_TOKENS[way])
+    adapted.save_pretrained(tmp_path / "adapter")
+    saved = tensors_in(base, tmp_path / "saved.gguf", lora=tmp_path / "adapter")
+    live = tensors_in(adapted, tmp_path / "live.gguf", tokenizer=base)
+    merged = tensors_in(adapted.merge_and_unload(), tmp_path / "merged.gguf", tokenizer=base)
+    assert_same(saved, merged)
+    assert_same(live, merged)
+
+
+def test_trained_rows_alone_extend_the_embedding(tmp_path):
+    base = tiny.checkpoint("llama", **TIED)
+    model = tiny.load(base)
+    model.resize_token_embeddings(356, mean_resizing=False)
+    adapted = peft.get_peft_model(model, peft.TrainableTokensConfig(token_indices=NEW, init_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    saved = tensors_in(base, tmp_path / "saved.gguf", lora=tmp_path / "adapter")
+    live = tensors_in(adapted, tmp_path / "live.gguf", tokenizer=base)
+    merged = tensors_in(adapted.merge_and_unload(), tmp_path / "merged.gguf", tokenizer=base)
+    assert_same(saved, merged)
+    assert_same(live, merged)
+
+
 def test_an_adapter_does_not_hide_that_the_base_lacks_its_head(tmp_path):
     base = copied(tiny.checkpoint("llama", **UNTIED), tmp_path)
     adapted = trained(tiny.load(base), target_modules=["embed_tokens"])
@@ -180,7 +220,7 @@ def for_another_layer(folder):
         (setting(lora_bias=True), UnsupportedError, "lora_bias"),
         (setting(use_qalora=True), UnsupportedError, "use_qalora"),
         (setting(layer_replication=[[0, 2], [1, 2]]), UnsupportedError, "layer_replication"),
-        (setting(trainable_token_indices=[1]), UnsupportedError, "trainable_token_indices"),
+        (setting(trainable_token_indices=[1]), SourceError, "trainable_token_indices"),
         (setting(alora_invocation_tokens=[1]), UnsupportedError, "alora"),
         (setting(use_dora=True), SourceError, "magnitude"),
         (setting(r=2), SourceError, "rank 4"),

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from ggufsmith.base.context import Context
 from ggufsmith.base.extras import require
 from ggufsmith.errors import SourceError, UnsupportedError
 from ggufsmith.source import live
@@ -27,8 +28,7 @@ _KNOWN_SWITCHES = (
     "megatron_config",
     "velora_config",
 )
-_UNSUPPORTED = ("lora_bias", "layer_replication", "trainable_token_indices", "alora_invocation_tokens")
-_PEFT_PARTS = re.compile(r"\.(?:lora_\w+|modules_to_save)\.")
+_UNSUPPORTED = ("lora_bias", "layer_replication", "alora_invocation_tokens")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Adapter:
 
     def __post_init__(self) -> None:
         settings = self.settings
-        if (kind := settings.get("peft_type", "LORA")) != "LORA":
+        if (kind := settings.get("peft_type", "LORA")) not in ("LORA", "TRAINABLE_TOKENS"):
             raise UnsupportedError(f"{self.where} is a {kind!s:.40} adapter, not LoRA; {MERGE_WITH_PEFT}")
         variants = (key for key in settings if key.startswith("use_") or key.endswith("_config"))
         used = [key for key in (*_UNSUPPORTED, *variants) if settings.get(key) and key not in _KNOWN_SWITCHES]
@@ -66,6 +66,17 @@ class Adapter:
             raise self.fault(f"gives {alpha!r:.40} as lora_alpha of {target}")
         return float(alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank))
 
+    def token_ids(self, module: str) -> list[int]:
+        """The rows that were trained in this embedding or head."""
+        ids = self.settings.get("trainable_token_indices") or self.settings.get("token_indices")
+        if isinstance(ids, dict):
+            # A tied head that the settings do not name shares the embedding's rows.
+            named = [value for target, value in ids.items() if module.endswith(target)]
+            ids = (named or list(ids.values()))[0]
+        if not isinstance(ids, list) or not all(type(each) is int and 0 <= each < 1 << 24 for each in ids):
+            raise self.fault(f"gives {ids!r:.40} as the trainable_token_indices of {module}")
+        return ids
+
     def fault(self, cause: str) -> SourceError:
         return SourceError(f"the adapter {self.where} {cause}; save it again with PEFT")
 
@@ -81,13 +92,18 @@ class Adapter:
         return self.settings.get(key, 8)
 
 
-def from_repository(repository: Repository) -> Adapter:
+def from_repository(repository: Repository, ctx: Context) -> Adapter:
     settings = repository.files.json_object("adapter_config.json")
     name = next(filter(repository.has, _WEIGHT_FILES), None)
+    if name is None and repository.has("adapters.safetensors"):
+        raise UnsupportedError(
+            f"{repository} is an adapter in MLX's format; merge it with `mlx_lm.fuse`, and convert the result"
+        )
     if settings is None or name is None:
         missing = "adapter_config.json" if settings is None else _WEIGHT_FILES[0]
         raise SourceError(f"{repository} has no {missing}; give --lora the folder that PEFT saved")
-    return Adapter(str(repository), settings, strip_wrappers(read_weight_files(repository, [name])))
+    tensors = read_weight_files(repository, [name], ctx).tensors
+    return Adapter(str(repository), settings, strip_wrappers(tensors))
 
 
 def from_model(model: Any) -> list[Adapter]:
@@ -106,9 +122,3 @@ def from_model(model: Any) -> list[Adapter]:
         settings = live.config_of({key: sorted(v) if isinstance(v, set) else v for key, v in raw.items()})
         adapters.append(Adapter(repr(name), settings, strip_wrappers(live.live_tensors(state))))
     return adapters
-
-
-def base_tensors(state: dict[str, Stored]) -> dict[str, Stored]:
-    """A live PEFT model's state without the adapters, under the names it had before they were added."""
-    plain = ((name, tensor) for name, tensor in state.items() if not _PEFT_PARTS.search(name))
-    return {re.sub(r"\.(?:base_layer|original_module)(?=\.)", "", name): tensor for name, tensor in plain}

@@ -8,8 +8,9 @@ from ggufsmith.base.context import Context
 from ggufsmith.errors import SourceError
 from ggufsmith.source.elements import row_count
 from ggufsmith.source.lora.adapters import Adapter, from_model, from_repository
-from ggufsmith.source.lora.places import EMBEDDINGS, HEAD, Place, place_of
+from ggufsmith.source.lora.places import EMBEDDING, HEAD, Place, place_of
 from ggufsmith.source.lora.targets import Changes, changes_of, live_sides
+from ggufsmith.source.lora.token_rows import TokenRows, WithTokenRows
 from ggufsmith.source.lora.updates import MergedTensor, Patch, Update
 from ggufsmith.source.raw import rows_from
 from ggufsmith.source.repository import Repository
@@ -25,7 +26,7 @@ def merge_adapters(
     Changes `tensors`, and `config` too if an adapter resizes the vocabulary or unties the head.
     """
     adapters = [] if model is None else from_model(model)
-    for adapter in adapters if saved is None else [*adapters, from_repository(saved)]:
+    for adapter in adapters if saved is None else [*adapters, from_repository(saved, ctx)]:
         _merge(tensors, config, adapter, ctx)
 
 
@@ -33,9 +34,11 @@ def _merge(tensors: dict[str, Stored], config: dict[str, Any], adapter: Adapter,
     base = _Base(tensors)
     settings = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     changes = changes_of(adapter, base.sides, config.get("model_type"))
-    embedding = next(filter(None, (base.names.get(Place(name)) for name in EMBEDDINGS)), None)
+    embedding = base.names.get(Place(EMBEDDING))
     head = base.names.get(Place(HEAD))
-    touches_vocabulary = any(_is_vocabulary(name) for name in (*changes.updates, *changes.replacements))
+    touches_vocabulary = any(
+        map(_is_vocabulary, (*changes.updates, *changes.replacements, *changes.token_rows))
+    )
     if embedding and touches_vocabulary:
         stated = [each["tie_word_embeddings"] for each in (config, settings) if "tie_word_embeddings" in each]
         may_be_tied = not stated or any(stated)
@@ -44,6 +47,8 @@ def _merge(tensors: dict[str, Stored], config: dict[str, Any], adapter: Adapter,
             config["tie_word_embeddings"] = settings["tie_word_embeddings"] = tied
     for name, tensor in changes.replacements.items():
         base.replace(name, tensor)
+    for name, rows in changes.token_rows.items():
+        base.set_rows(name, rows)
     for name, update in changes.updates.items():
         base.add(name, update)
     base.apply(adapter)
@@ -78,6 +83,21 @@ class _Base:
                 self.tensors[part] = rows_from(tensor, shift + rows.start, self.tensors[part].shape)
         else:
             self._does_not_fit(name, tensor.shape)
+
+    def set_rows(self, name: str, rows: TokenRows) -> None:
+        own = self.names.get(place_of(name))
+        if own is None or self.tensors[own].shape[1:] != rows.values.shape[1:]:
+            self._does_not_fit(name, rows.values.shape)
+            return
+        height = self.tensors[own].shape[0]
+        new = {number for number in rows.ids if number >= height}
+        if new and max(new) - height >= len(new):
+            self._problems.append(
+                f"the adapter trains token {max(new)}, and {own} has {height} rows; "
+                "save it with save_embedding_layers=True"
+            )
+        else:
+            self.tensors[own] = WithTokenRows(self.tensors[own], rows)
 
     def add(self, name: str, update: Update) -> None:
         place = place_of(name)
@@ -138,7 +158,7 @@ class _Base:
 
 
 def _is_vocabulary(name: str) -> bool:
-    return place_of(name).name in (*EMBEDDINGS, HEAD)
+    return place_of(name).name in (EMBEDDING, HEAD)
 
 
 def _merge_tied(
@@ -153,11 +173,17 @@ def _merge_tied(
             copies[head if place_of(name).name == HEAD else embedding] = tensor
         else:
             base.replace(embedding, tensor)
+    # As in PEFT, the head's rows go in last.
+    trained = sorted(filter(_is_vocabulary, changes.token_rows), key=lambda name: name.endswith(HEAD))
+    rows = [changes.token_rows.pop(name) for name in trained]
+    for each in rows:
+        base.set_rows(embedding, each)
     updated = list(filter(_is_vocabulary, changes.updates))
     for name in updated:
         base.add(embedding, changes.updates.pop(name))
     base.apply(adapter)
     shared = base.tensors[embedding]
+    updated += trained if len({tuple(each.ids) for each in rows}) > 1 else []
     if updated and not copies:
         ctx.note(
             f"the adapter changes {' and '.join(updated)} of a model whose embedding and head are tied. "

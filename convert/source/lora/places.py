@@ -5,13 +5,15 @@ from functools import cache
 from typing import NamedTuple
 
 from ggufsmith.archs import registry
+from ggufsmith.archs.parts.experts import NUMBERED_EXPERTS, PROJECTIONS
 from ggufsmith.source.elements import row_count
 
-EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
+EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
 
-_OUTER = re.compile(r"(?:model\.|transformer\.|language_model\.)*")
-_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
+_OUTER = re.compile(r"(?:model\.|transformer\.|language_model\.|text_model\.)*")
+_USUAL_NAME = dict(zip(PROJECTIONS + NUMBERED_EXPERTS, PROJECTIONS * 2, strict=True))
+_ONE_EXPERT = re.compile(rf"(.*\.experts)\.(\d{{1,9}})\.({'|'.join(_USUAL_NAME)})\.weight")
 
 
 class Place(NamedTuple):
@@ -38,7 +40,7 @@ def place_of(name: str) -> Place:
         name = name.replace(published, in_memory)
     if not (match := _ONE_EXPERT.fullmatch(name)):
         return Place(name)
-    experts, expert, matrix = match[1], int(match[2]), match[3]
-    if matrix in ("down_proj", "w2"):
+    experts, expert, matrix = match[1], int(match[2]), _USUAL_NAME[match[3]]
+    if matrix == "down_proj":
         return Place(f"{experts}.down_proj", expert)
-    return Place(f"{experts}.gate_up_proj", 2 * expert + (matrix in ("up_proj", "w3")))
+    return Place(f"{experts}.gate_up_proj", 2 * expert + (matrix == "up_proj"))

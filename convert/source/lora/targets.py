@@ -10,15 +10,20 @@ from ggufsmith.errors import UnsupportedError
 from ggufsmith.source.elements import PLAIN_FLOATS
 from ggufsmith.source.lora.adapters import MERGE_WITH_PEFT, Adapter
 from ggufsmith.source.lora.places import Place, place_of
+from ggufsmith.source.lora.token_rows import TokenRows
 from ggufsmith.source.lora.updates import Update
 from ggufsmith.source.raw import Whole
 from ggufsmith.source.stored import Stored
+from ggufsmith.source.wrappers import PEFT_WRAPPER
 
 _FACTOR = re.compile(
     r"(.+?)((?:\.base_layer)*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?"
 )
+_TOKEN_ROWS = re.compile(r"(.+?)(?:\.token_adapter)?\.trainable_tokens_delta(?:\.[^.]+)?")
+# Saved with a resized vocabulary, beside the trained copy that takes its place.
+_SPARE_COPY = re.compile(r"\.(?:original_module|modules_to_save(?:\.[^.]+)?)\.")
 # In the order that a module declares them, which is the order in which PEFT wraps it, innermost first.
-_PARAMETER_ORDER = ("gate_up_proj", "w1", "v1", "down_proj", "w2")
+_PARAMETER_ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 
 # The rows and columns of one matrix at each whole place, as the live model holds it.
 Sides = Mapping[str, tuple[int, int]]
@@ -30,6 +35,7 @@ class Changes:
 
     updates: dict[str, Update] = field(default_factory=dict)
     replacements: dict[str, Stored] = field(default_factory=dict)
+    token_rows: dict[str, TokenRows] = field(default_factory=dict)
 
 
 def changes_of(adapter: Adapter, sides: Sides, model_type: object) -> Changes:
@@ -42,8 +48,15 @@ def changes_of(adapter: Adapter, sides: Sides, model_type: object) -> Changes:
             raise adapter.fault(f"holds {name} as {tensor.dtype} {list(tensor.shape)}, not as float weights")
         if match := _FACTOR.fullmatch(name):
             modules[match[1]][match[2].count(".")][match[3]] = tensor
-        else:
-            changes.replacements[name.replace(".base_layer.", ".")] = tensor
+        elif match := _TOKEN_ROWS.fullmatch(name):
+            ids = adapter.token_ids(match[1])
+            if len(tensor.shape) != 2 or tensor.shape[0] != len(ids):
+                raise adapter.fault(f"holds {name} as {list(tensor.shape)}, for {len(ids)} trainable tokens")
+            changes.token_rows[f"{match[1]}.weight"] = TokenRows(ids, tensor)
+        elif (kept := _SPARE_COPY.sub(".", name)) == name or kept not in adapter.tensors:
+            changes.replacements[PEFT_WRAPPER.sub("", name)] = tensor
+    if adapter.settings.get("trainable_token_indices") and not changes.token_rows:
+        raise adapter.fault("lacks the rows of its trainable_token_indices")
     for module, by_depth in modules.items():
         layers = [by_depth[depth] for depth in sorted(by_depth, reverse=True)]
         if parameters := _parameters_of(adapter, module):
@@ -60,7 +73,7 @@ def changes_of(adapter: Adapter, sides: Sides, model_type: object) -> Changes:
             raise adapter.fault(f"has several updates for {module}, which target_parameters does not name")
         else:
             changes.updates[f"{module}.weight"] = _module_update(adapter, module, layers[0], inputs_first)
-    if not changes.updates and not changes.replacements:
+    if not changes.updates and not changes.replacements and not changes.token_rows:
         raise adapter.fault("holds no tensors")
     return changes
 
@@ -71,11 +84,9 @@ def _parameters_of(adapter: Adapter, module: str) -> list[str]:
     for target in adapter.names_in("target_parameters"):
         owner, _, parameter = target.rpartition(".")
         if f".{module}".endswith(f".{owner}") if owner else module.endswith(".experts"):
-            found.add(parameter)
+            found.add(f"{module}.{parameter}")
     order = {name: position for position, name in enumerate(_PARAMETER_ORDER)}
-    return [
-        f"{module}.{name}" for name in sorted(found, key=lambda name: (order.get(name, len(order)), name))
-    ]
+    return sorted(found, key=lambda name: (order.get(place_of(name).name.split(".")[-1], len(order)), name))
 
 
 def _pair(

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
+from ggufsmith.base.wording import listed
 from ggufsmith.errors import SourceError, UnsupportedError
 from ggufsmith.source.elements import FP8, PLAIN_FLOATS
 from ggufsmith.source.files import Files
+from ggufsmith.source.foreign_formats import FROM_FLOATS, mlx_refusal, refuse_foreign_tensors
 from ggufsmith.source.quantized.weight_parts import AGAIN, objects_in
 from ggufsmith.source.raw import Widened
 from ggufsmith.source.stored import Stored
@@ -17,12 +19,19 @@ from ggufsmith.source.stored import Stored
 DECODERS = {
     "fp8": ("fp8", "decode_fp8"),
     "fbgemm_fp8": ("fp8", "decode_fp8"),
-    "modelopt": ("fp8", "decode_fp8"),
+    "modelopt": ("modelopt", "decode_modelopt"),
     "gptq": ("gptq", "decode_gptq"),
     "awq": ("gptq", "decode_awq"),
     "compressed-tensors": ("compressed", "decode_compressed"),
     "bitsandbytes": ("bnb", "decode_bitsandbytes"),
     "mxfp4": ("fp4", "decode_mxfp4"),
+}
+
+# AutoGPTQ, AutoAWQ and ModelOpt once kept their settings in files of their own.
+_SETTINGS_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
 }
 
 # What quantizes activations and the KV cache in other engines. The weights do not depend on it.
@@ -41,7 +50,9 @@ def decode_tensors(
     if not tensors:
         return tensors
     settings = _settings(config, files)
-    method = settings.get("quant_method")
+    method = _method(settings, tensors)
+    if method is None and _has_mlx_words(tensors):
+        raise mlx_refusal()
     if method is not None and (not isinstance(method, str) or method not in DECODERS):
         raise UnsupportedError(
             f"the quantization method {method!s:.60} cannot be read (these can: {', '.join(DECODERS)}). "
@@ -58,6 +69,21 @@ def decode_tensors(
     return tensors
 
 
+def _method(settings: Mapping[str, Any], tensors: Mapping[str, Stored]) -> Any:
+    method = settings.get("quant_method")
+    # ModelOpt's older exports name no method, and serving engines add the format to its name.
+    if method is None and ("quant_algo" in settings or any(name.endswith("_scale_2") for name in tensors)):
+        return "modelopt"
+    return "modelopt" if str(method).startswith("modelopt") else method
+
+
+def _has_mlx_words(tensors: Mapping[str, Stored]) -> bool:
+    return any(
+        tensor.dtype == "u32" and f"{name.removesuffix('weight')}scales" in tensors
+        for name, tensor in tensors.items()
+    )
+
+
 def _settings(config: Mapping[str, Any], files: Files) -> dict[str, Any]:
     for holder in (config, *objects_in([config.get("text_config")])):
         settings = holder.get("quantization_config") or holder.get("compression_config")
@@ -67,31 +93,35 @@ def _settings(config: Mapping[str, Any], files: Files) -> dict[str, Any]:
             if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
                 return {"quant_method": "bitsandbytes", **settings}
             return settings
-    # AutoGPTQ and AutoAWQ once kept their settings in files of their own.
-    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+    for name, method in _SETTINGS_FILES.items():
         if (settings := files.json_object(name)) is not None:
             return {"quant_method": method, **settings}
     return {}
 
 
 def _only_floats(tensors: dict[str, Stored], method: str | None) -> None:
-    problems = []
+    undecoded = []
     for name, tensor in tensors.items():
         if tensor.dtype in PLAIN_FLOATS:
             continue
         if tensor.dtype == "f64" or name.endswith(_INTEGER_BUFFERS):
             tensors[name] = Widened(tensor)
-        elif tensor.dtype in FP8:
-            problems.append(f"tensor {name} is FP8, and its scale ({name}_scale_inv) is missing; {AGAIN}")
-        elif method is None:
-            problems.append(
-                f"tensor {name} holds integers ({tensor.dtype}), and the config has no quantization_config "
-                "that says how to decode them; restore it, or convert from the float checkpoint"
-            )
         else:
-            problems.append(
-                f"tensor {name} holds integers ({tensor.dtype}) in a form that is not {method}'s usual one, "
-                "or its scales are missing; convert from the float checkpoint"
-            )
-    if problems:
-        raise SourceError(*problems)
+            undecoded.append(name)
+    if not undecoded:
+        return
+    refuse_foreign_tensors(tensors)
+    integers = [name for name in undecoded if tensors[name].dtype not in FP8]
+    if not integers:
+        raise SourceError(
+            f"tensor {listed(undecoded)} is FP8, and its scale ({undecoded[0]}_scale_inv) is missing; {AGAIN}"
+        )
+    held = f"tensor {listed(integers)} holds integers ({tensors[integers[0]].dtype})"
+    if method is None:
+        raise SourceError(
+            f"{held}, and the config has no quantization_config that says how to decode them; "
+            f"restore it, or {FROM_FLOATS}"
+        )
+    raise SourceError(
+        f"{held} in a form that is not {method}'s usual one, or its scales are missing; {FROM_FLOATS}"
+    )

@@ -17,6 +17,12 @@ _GLM_PRE_TOKENIZERS = ("glm4", "glm5", "chatglm-bpe")
 
 
 def keys(vocabulary: Vocabulary, settings: Settings) -> dict[str, Any]:
+    pre_tokenizer = pre_tokenizer_named(vocabulary.pre)
+    if pre_tokenizer and pre_tokenizer.cuts_by_case:
+        settings.ctx.note(
+            f"llama.cpp's pre-tokenizer {vocabulary.pre} cuts words at combining marks, and not at capitals "
+            "outside ASCII: ids differ from the tokenizer's on Hindi, Tamil, Thai and the like."
+        )
     stated = settings.flag("add_prefix_space")
     if stated:
         settings.ctx.note(

@@ -5,6 +5,7 @@ from typing import Any
 
 from gguf import TokenType
 
+from ggufsmith.errors import UnsupportedError
 from ggufsmith.vocab.merges import pairs_from_ranks
 from ggufsmith.vocab.sentencepiece_model import TOKENIZER_MODEL, sentencepiece_bytes
 from ggufsmith.vocab.stored import Restored, StoredTokens, bpe_model, stored_flag, stored_numbers
@@ -13,6 +14,13 @@ from ggufsmith.vocab.vocabulary import BYTE_PIECES, KEYS, PREFIX, SPACE_MARK, Vo
 
 
 def keys(vocabulary: Vocabulary, settings: Settings) -> dict[str, Any]:
+    if SPACE_MARK not in vocabulary.ids and not all(
+        f"<0x{byte:02X}>" in vocabulary.ids for byte in SPACE_MARK.encode()
+    ):
+        raise UnsupportedError(
+            f"{vocabulary.origin} has no token for a space and no byte fallback, so llama.cpp would fail on "
+            "ordinary text. Check that this is the model's own tokenizer."
+        )
     if not all(piece in vocabulary.ids for piece in BYTE_PIECES):
         settings.ctx.note(
             f"{vocabulary.origin} has no byte fallback: llama.cpp fails on any character outside it."
