@@ -51,11 +51,11 @@ def fit_to_target(
     kept = sum(_size(model, name, kind) for name, kind in choice.types.items() if name not in candidates)
     sizes = [[_size(model, name, kind) for kind in kinds] for name, kinds in candidates.items()]
     if (excess := kept + sum(map(min, sizes)) - budget) > 0:
-        raise UsageError(
-            f"the target is too small: with the smallest types of {choice.label}'s family the output is "
-            f"still {format_size(excess)} over it; give a larger target",
-            *_ways_down(output, candidates),
+        problem = (
+            f"The target is too small: with the smallest types of {choice.label}'s family the output is "
+            f"still {format_size(excess)} over it. Give a larger target."
         )
+        raise UsageError(" ".join((problem, *_ways_down(output, candidates))))
 
     costs = {
         name: {kind: _effect(model, name) * FORMATS[kind].gaussian_error for kind in candidates[name]}
@@ -88,17 +88,17 @@ def _ways_down(output: Output, candidates: Mapping[str, list[str]]) -> Iterator[
     widths = {name: output.model.tensors[name].shape[-1] for name in candidates}
     if any(width % 256 == 0 for width in widths.values()):
         if "q2_k" not in family:
-            yield "a K-quant output type, such as q4_k_m, goes down to 2.6 bits per weight"
+            yield "A K-quant output type, such as q4_k_m, goes down to 2.6 bits per weight."
         wanting = ["--outtype iq2_m"] * ("iq1_s" not in family)
         wanting += ["--imatrix or --calibration"] * (not has_importance)
         if wanting:
-            yield f"with {' and '.join(wanting)}, the codebook types go down to 1.6 bits per weight"
+            yield f"With {' and '.join(wanting)}, the codebook types go down to 1.6 bits per weight."
     block = FORMATS[SMALL_FALLBACK].block
     if any(
         width % 256 and width % block == 0 and SMALL_FALLBACK not in candidates[name]
         for name, width in widths.items()
     ):
-        yield f"rows that do not divide by 256 take 4.5 bits or more; {SMALL_FALLBACK_FLAG} takes 2.25"
+        yield f"Rows that do not divide by 256 take 4.5 bits or more; {SMALL_FALLBACK_FLAG} takes 2.25."
 
 
 def _family(choice: Choice) -> tuple[str, ...]:

@@ -79,3 +79,11 @@ def test_q2_0_uses_all_four_levels_and_keeps_ternary_weights():
     assert np.median([len(set(block)) for block in decoded.reshape(-1, 64).tolist()]) == 4
     ternary = np.random.default_rng(0).integers(-1, 2, (8, 320)).astype(np.float32) * 0.375
     np.testing.assert_array_equal(packing.ggml_unpack(ggufsmith.quantize(ternary, "q2_0"), "q2_0"), ternary)
+
+
+def test_calibration_measures_and_solves_q2_0(source, text, tmp_path):
+    options = {"calibration": text, "calibration_tokens": 256, "target_bpw": 3.5, "fallback_type": "q2_0"}
+    result = ggufsmith.convert(source, tmp_path / "a.gguf", "iq2_m", verify=True, **options)
+    assert "q2_0" in types_of(result).values()
+    assert not any("fixed rule" in note for note in result.notes)
+    assert np.isfinite(llama.logits(result.path, newer=True)[1]).all()

@@ -38,6 +38,14 @@ def test_plans_give_sizes_and_say_what_is_missing():
     assert "Writing iq2_xxs needs --imatrix or --calibration." in estimate.notes
 
 
+def test_an_estimate_is_of_the_file_that_can_be_written(tmp_path):
+    source = tiny.checkpoint("qwen3_moe", wide=True)
+    imatrix = write_importance(tmp_path / "imatrix.gguf", ggufsmith.convert(source, tmp_path / "a.gguf").path)
+    plan = ggufsmith.plan(source, outtype="iq3_xxs", imatrix=imatrix)
+    [size] = ggufsmith.estimate(source, "iq3_xxs").sizes
+    assert size.expert_size + size.other_size == sum(tensor.size for tensor in plan.tensors)
+
+
 def test_gaps_in_the_importance_stop_nothing_and_copies_need_none(stack, tmp_path):
     """The last layer predicts further tokens, so that llama-imatrix never runs it."""
     imatrix = write_importance(tmp_path / "imatrix.gguf", stack, leave_out=r"blk\.2\.")

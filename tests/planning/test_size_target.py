@@ -85,12 +85,12 @@ def test_a_target_that_is_too_small_names_the_way_down(source, imatrix):
     def advice(source, outtype, **options):
         with pytest.raises(ggufsmith.UsageError, match="too small") as raised:
             ggufsmith.plan(source, outtype=outtype, target_bpw=1, **options)
-        return " ".join(raised.value.problems[1:])
+        return str(raised.value).partition("Give a larger target.")[2]
 
     assert "q4_k_m" in advice(source, "q4_0")
-    assert "with --outtype iq2_m and --imatrix or --calibration," in advice(source, "q4_k_m")
-    assert "with --outtype iq2_m," in advice(source, "q4_k_m", imatrix=imatrix)
-    assert "with --imatrix or --calibration," in advice(source, "iq2_m")
+    assert "With --outtype iq2_m and --imatrix or --calibration," in advice(source, "q4_k_m")
+    assert "With --outtype iq2_m," in advice(source, "q4_k_m", imatrix=imatrix)
+    assert "With --imatrix or --calibration," in advice(source, "iq2_m")
     assert advice(source, "iq2_m", imatrix=imatrix) == ""
 
 
@@ -132,3 +132,12 @@ def test_measured_types_follow_the_effect_on_the_output_and_are_saved(text, tmp_
     assert bits(types["blk.0.ffn_up.weight"]) >= 5.5
     assert types["blk.1.ffn_up.weight"] == "q4_0"
     assert types_of(ggufsmith.plan(live, outtype="q4_0", recipe=result.recipes[0], **options)) == types
+
+
+def test_calibration_stands_in_for_an_importance_matrix(source, text, tmp_path):
+    result = ggufsmith.convert(
+        source, tmp_path / "a.gguf", "iq2_xxs", target_bpw=2.4, calibration=text, calibration_tokens=256
+    )
+    assert set(types_of(result).values()) - BLIND
+    assert 8 * result.path.stat().st_size / result.parameters <= 2.4
+    assert np.isfinite(llama.logits(result.path)[1]).all()

@@ -1,7 +1,7 @@
 """`estimate`: what will I get, and will it fit?"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 from ggufsmith.archs.config import shown
@@ -20,7 +20,7 @@ from ggufsmith.planning import fallbacks
 from ggufsmith.planning.importance_needs import importance_problems
 from ggufsmith.planning.options import TypeOptions
 from ggufsmith.planning.outputs import Output, outtypes_of
-from ggufsmith.planning.tensor_types import OUTTYPES
+from ggufsmith.planning.tensor_types import OUTTYPES, choose_types
 from ggufsmith.quant.tensor_names import is_routed
 
 _USUAL = (
@@ -64,6 +64,10 @@ def estimate(request: EstimateRequest) -> Estimate:
     outputs = {}
     for name in asked:
         [output] = choose_outputs(model, "model.gguf", name, options, ctx.muted())
+        if name != "auto" and any(importance_problems(model, output.choice)):
+            # It can be written only with importance, which changes some of its types.
+            guided = choose_types(model, name, options, ctx.muted(), has_importance=True)
+            output = replace(output, choice=replace(guided, has_importance=False))
         outputs[output.choice.label.lower() if request.recipe or name == "auto" else name] = output
 
     ctx.note(*_type_notes(outputs))
