@@ -13,7 +13,7 @@ from ggufsmith.gguf_io.splits import whole_path
 
 _SPLIT = r"(-\d{5}-of-\d{5})?(\.gguf)?"
 _RANK = r"(-tp\d+of\d+)?(-ep\d+of\d+)?"
-_LEFTOVER = r"\.(partial|calibration|earlier|finished|(\w+\.)?ggufsmith-\w+)"
+_LEFTOVER = r"\.(partial|calibration|lock|earlier|finished|(\w+\.)?ggufsmith-\w+)"
 _NAMED = 8
 
 
@@ -24,7 +24,8 @@ def claimed(first: Path, ctx: Context) -> Iterator[None]:
     with atomic_set.claimed(name, ctx):
         yield
         stem = re.sub(_RANK + r"\.gguf$", "", name.name)
-        if left := atomic.siblings(name, re.escape(stem) + _RANK + _SPLIT + _LEFTOVER):
+        found = atomic.siblings(name, re.escape(stem) + _RANK + _SPLIT + _LEFTOVER)
+        if left := [path for path in found if path != atomic.lock_of(name)]:
             ctx.note(
                 f"Another run has left {listed(left, _NAMED)}. "
                 "Run its command again to finish it, or delete that."
@@ -39,8 +40,8 @@ def with_suffix(path: Path, suffix: str) -> list[Path]:
 
 def note_other_splits(paths: Collection[Path], ctx: Context) -> None:
     """An earlier model in another number of files is the user's, but must not be taken for the new one."""
+    names = {each.name for each in paths}
     for path in {whole_path(path): path for path in paths}.values():
-        names = {each.name for each in paths}
         found = (each for each in with_suffix(path, "") if each.suffix == ".gguf" and os.path.isfile(each))
         if others := [each.name for each in found if each.name not in names]:
             ctx.note(
