@@ -36,7 +36,7 @@ setup(
         for package, root in ROOTS.items()
         for marker in sorted(Path(root).rglob("__init__.py"))
     ],
-    package_data={"": ["py.typed", "*.pyi", "*.toml", "*.json", "*/*.toml", "*/*.json"]},
+    package_data={"": ["py.typed", "*.pyi", "*.toml", "*.json", "*/*.toml", "*/*.json", "builtin/*/*.toml"]},
     include_package_data=False,
     ext_modules=[extension(module.parent) for module in sorted(C_SOURCE.glob("*/module.c"))],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

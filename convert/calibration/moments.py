@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ggufsmith.runner.products import multiply
+from ggufsmith.runner.products import multiply_in_integers
 
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
@@ -16,43 +16,66 @@ _PANEL = 1024
 _TOKENS_A_PRODUCT = 2048
 
 
+def as_array(tensor: Any) -> NDArray[np.float32]:
+    array: NDArray[np.float32] = tensor.cpu().numpy()
+    return array
+
+
 class Moments:
-    """Sums of squares for an importance matrix or, if `full`, of all products for a Hessian."""
+    """`squares` are the sums for an importance matrix. If `full`, `total` has all products, for a Hessian."""
 
     def __init__(self, *, full: bool, spread: Mapper = map) -> None:
         self.tokens = 0
         self._full = full
         self._spread = spread
         self._waiting: list[Any] = []
+        self._squares: Any = 0
         self._sum: Any = None
+        self._pull: Any = None
 
-    def add(self, inputs: Any) -> None:
+    def add(self, inputs: Any, emphasis: Any = None, wanted: Any = None) -> None:
+        """In the Hessian each token is scaled by its `emphasis`. `wanted` is a change of its outputs."""
         self.tokens += len(inputs)
-        if self._sum is None:
-            self._sum = inputs.new_zeros((inputs.shape[1],) * (2 if self._full else 1))
+        self._squares += inputs.square().sum(0)
         if not self._full:
-            self._sum += inputs.square().sum(0)
             return
+        if emphasis is not None:
+            inputs = inputs * emphasis[:, None]
+        if wanted is not None:
+            pull = multiply_in_integers(
+                (wanted if emphasis is None else wanted * emphasis[:, None]).T, inputs
+            )
+            self._pull = pull if self._pull is None else self._pull.add_(pull)
+        if self._sum is None:
+            self._sum = inputs.new_zeros(inputs.shape[1], inputs.shape[1])
         self._waiting.append(inputs)
         if sum(map(len, self._waiting)) >= _TOKENS_A_PRODUCT:
             self._flush()
 
+    def squares(self) -> NDArray[np.float32]:
+        return as_array(self._squares)
+
+    def pull(self) -> NDArray[np.float32] | None:
+        """[outputs, columns]: the sum of the wanted changes times the inputs."""
+        return None if self._pull is None else as_array(self._pull)
+
     def total(self) -> NDArray[np.float32]:
+        if not self._full:
+            return self.squares()
         self._flush()
-        for start in range(_PANEL, len(self._sum) if self._full else 0, _PANEL):
+        for start in range(_PANEL, len(self._sum), _PANEL):
             self._sum[:start, start : start + _PANEL] = self._sum[start : start + _PANEL, :start].T
-        total: NDArray[np.float32] = self._sum.cpu().numpy()
-        return total
+        return as_array(self._sum)
 
     def _flush(self) -> None:
         if not self._waiting:
             return
-        inputs, self._waiting = torch.cat(self._waiting), []
+        inputs, self._waiting = self._waiting[0] if len(self._waiting) == 1 else torch.cat(self._waiting), []
         panels = [slice(start, start + _PANEL) for start in range(0, inputs.shape[1], _PANEL)]
 
         def add_block(block: tuple[slice, slice]) -> None:
-            # numpy sees that a block on the diagonal is symmetric, and computes half of it.
-            self._sum[block] += multiply(inputs[:, block[0]].T, inputs[:, block[1]])
+            # A block on the diagonal is seen to be symmetric, and only half of it is computed.
+            self._sum[block] += multiply_in_integers(inputs[:, block[0]].T, inputs[:, block[1]])
 
         lower = [(rows, columns) for index, rows in enumerate(panels) for columns in panels[: index + 1]]
         list(self._spread(add_block, lower))

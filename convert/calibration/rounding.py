@@ -3,18 +3,19 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 
 from ggufsmith.base import atomic
+from ggufsmith.calibration.block_files import BlockFiles
 from ggufsmith.calibration.coverage import Tally
+from ggufsmith.calibration.drift import Drift, correction
 from ggufsmith.calibration.guides import COUPLED_ROWS, Guide, guided_hessian
 from ggufsmith.calibration.matrix_inputs import Wiring
 from ggufsmith.calibration.session import Session
 from ggufsmith.calibration.solving import Blocks, Job, Rows, run_job
-from ggufsmith.calibration.statistics import Statistic, layer_statistics
-from ggufsmith.calibration.store import BlockFiles, Journal, Survey, locked_store
+from ggufsmith.calibration.statistics import Squares, Statistic, enter_squares, layer_statistics
+from ggufsmith.calibration.store import Journal, Store, Survey
 from ggufsmith.quant.feedback.factoring import factor
 from ggufsmith.quant.feedback.grids import Floats
 from ggufsmith.quant.formats import GRIDS
@@ -32,35 +33,46 @@ _JOB_WEIGHTS = 1 << 22
 
 
 def round_model(
-    session: Session, wanted: Wanted, folder: Path, solve_map: SolveMap | None
+    session: Session, wanted: Wanted, surveyed: Store, store: Store, solve_map: SolveMap | None
 ) -> tuple[Journal, BlockFiles]:
-    skeleton, model = session.skeleton, session.skeleton.model
+    """At high effort `wanted` has one type for each tensor, since the layers make up for those."""
+    skeleton, model, settings, ctx = session.skeleton, session.skeleton.model, session.settings, session.ctx
     stages = len(skeleton.layers) + 1
     layers: list[list[tuple[str, str]]] = [[] for _ in range(stages)]
     for name in filter(skeleton.tensors.__contains__, wanted):
         layers[layer_of(name)] += [(name, kind) for kind in wanted[name]]
-    blocks = BlockFiles(folder, layers, {name: view.shape for name, view in model.tensors.items()})
-    fingerprint = session.fingerprint(session.settings.expert_coverage, wanted)
+    blocks = BlockFiles(store.folder, layers, {name: view.shape for name, view in model.tensors.items()})
+    fingerprint = session.fingerprint(settings.expert_coverage, settings.effort, wanted)
 
-    with locked_store(folder) as store:
-        journal, results = store.resume(fingerprint, blocks, skeleton.device, session.ctx)
+    survey = session.survey(surveyed)
+    with streaming(skeleton, session.ids, ctx, hessians=True, folder=store.folder) as stream:
+        journal, results = store.resume(fingerprint, blocks, stream, ctx)
         # The output is written while the blocks are still here.
-        atomic.require_space(folder / "blocks", sum(blocks.sizes[journal.layers :]) + sum(blocks.sizes))
-        survey = session.survey(store)
-        with streaming(skeleton, session.ids, session.ctx, hessians=True) as stream:
-            stream.next_layer, stream.results = journal.layers, results or stream.results
-            jobs = _Jobs(stream, wanted, session.settings.expert_coverage, survey)
-            for layer in range(journal.layers, stages):
-                session.ctx.report("calibrating", layer, stages, "layers")
-                tally = Tally(model.count("expert_count"))
-                work = jobs.of_next_layer(store.guides(layer) if layer < stages - 1 else {}, tally)
-                blocks.write_layer(
-                    layer, _recorded((solve_map or stream.workers.map)(run_job, work), journal)
-                )
-                journal.layers = layer + 1
-                journal.coverage += tally.result(layer)
-                store.commit(journal, stream.results)
-    session.ctx.report("calibrating", stages, stages, "layers")
+        needed = sum(blocks.sizes[journal.layers :]) + sum(blocks.sizes) + session.hidden_bytes_on_disk()
+        atomic.require_space(store.folder / "blocks", needed)
+        streams = [stream]
+        if settings.effort == "high":
+            streams.append(LayerStream(skeleton, session.ids, stream.workers, stream.shelf))
+        for each, saved in zip(streams, results or (), strict=False):
+            each.next_layer, each.results = journal.layers, saved
+        jobs = _Jobs(stream, wanted, settings.expert_coverage, survey)
+        for layer in range(journal.layers, stages):
+            ctx.report("calibrating", layer, stages, "layers")
+            tally, squares = Tally(model.count("expert_count")), Squares()
+            guides = surveyed.guides(layer) if layer < stages - 1 else {}
+            drift = Drift(*streams) if streams[1:] and 0 < layer < stages - 1 else None
+            work = jobs.of_next_layer(guides, drift, tally, squares)
+            blocks.write_layer(layer, _recorded((solve_map or stream.workers.map)(run_job, work), journal))
+            for drifting in streams[1:] if layer < stages - 2 else ():
+                types = {name: kinds[0] for name, kinds in wanted.items() if layer_of(name) == layer}
+                drifting.skeleton = skeleton.over(blocks.in_place_of(model, types, journal.solved))
+                list(drifting.run_layer())
+            journal.layers = layer + 1
+            journal.coverage += tally.result(layer)
+            store.save_squares(layer, squares)
+            store.commit(journal, [each.results for each in streams])
+            stream.shelf.rest()
+    ctx.report("calibrating", stages, stages, "layers")
     return journal, blocks
 
 
@@ -83,21 +95,28 @@ class _Jobs:
         self._model = stream.skeleton.model
         self._wiring = Wiring(stream.skeleton)
 
-    def of_next_layer(self, guides: Mapping[str, Guide], tally: Tally) -> Iterator[Job]:
+    def of_next_layer(
+        self, guides: Mapping[str, Guide], drift: Drift | None, tally: Tally, squares: Squares
+    ) -> Iterator[Job]:
         reached: dict[str, set[int]] = {}
-        for statistic in layer_statistics(self._stream, self._wiring, self._coverage, hessians=True):
+        for statistic in layer_statistics(self._stream, self._wiring, self._coverage, drift, hessians=True):
             (tensors, matrix), hessian = statistic.matrices, statistic.moments
             tally.count(tensors[0], matrix, statistic.routed, statistic.tokens)
+            enter_squares(squares, statistic, self._model)
             damping = self._damping(statistic)
+            pull = statistic.pull
+            shift = None if pull is None else correction(self._model, pull, hessian, damping)
             plain = []
             for name in filter(self._wanted.__contains__, tensors):
                 reached.setdefault(name, set()).add(matrix)
                 if guide := guides.get(name):
-                    yield from self._cut([name], 0, guided_hessian(hessian, guide), damping, guide.couplings)
+                    yield from self._cut(
+                        [name], 0, guided_hessian(hessian, guide), damping, guide.couplings, shift
+                    )
                 else:
                     plain.append(name)
             if plain:
-                yield from self._cut(plain, matrix, hessian, damping, {})
+                yield from self._cut(plain, matrix, hessian, damping, {}, shift)
         # With the coverage `routed`, an expert may have seen nothing. All its columns then count the same.
         for name, matrices in reached.items():
             shape = self._model.tensors[name].shape
@@ -120,11 +139,12 @@ class _Jobs:
         hessian: Floats,
         damping: float,
         couplings: Mapping[int, Floats],
+        shift: Floats | None = None,
     ) -> Iterator[Job]:
         importance = hessian.diagonal().copy()
         heights = {name: self._model.tensors[name].shape[-2] for name in tensors}
         bands = (
-            self._rows(name, matrix, first, couplings.get(first))
+            self._rows(name, matrix, first, couplings.get(first), shift)
             for name, height in heights.items()
             for first in range(0, height, COUPLED_ROWS)
         )
@@ -138,9 +158,13 @@ class _Jobs:
         for band in bands:
             yield Job([band], None, importance, damping, factors)
 
-    def _rows(self, name: str, matrix: int, first: int, coupling: Floats | None) -> Rows:
+    def _rows(
+        self, name: str, matrix: int, first: int, coupling: Floats | None, shift: Floats | None
+    ) -> Rows:
         view = self._model.tensors[name]
         *stacked, height, width = view.shape
         box = (*[(matrix, matrix + 1)] * len(stacked), (first, min(first + COUPLED_ROWS, height)), (0, width))
         weights = view_reading.read_f32(view, self._model.stored, box).reshape(-1, width)
+        if shift is not None:
+            weights = weights + shift[first : first + COUPLED_ROWS]
         return Rows(name, matrix * height + first, weights, self._wanted[name], coupling)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from ggufsmith.calibration.backward import Backward, Traces
 from ggufsmith.calibration.costs import coupling_gain, type_costs
 from ggufsmith.calibration.guides import Guide, guide_for, weighted_inputs
 from ggufsmith.calibration.matrix_inputs import Wiring
+from ggufsmith.calibration.moments import as_array
 from ggufsmith.calibration.solving import head_of
 from ggufsmith.calibration.store import Store, Survey
 from ggufsmith.errors import WeightError
@@ -53,7 +53,7 @@ class Surveyor:
             ctx.report("measuring sensitivity", layer, 2 * layers, "layers")
             backward.climb()
         head = backward.turn()
-        at_head = weighted_inputs(_array(head.inputs), _array(head.gradients))
+        at_head = weighted_inputs(as_array(head.inputs), as_array(head.gradients))
         for layer in reversed(range(layers)):
             traces, digests = backward.descend(self._digest)
             found = list(self._stream.workers.map(self._dense, self._by_tensor(traces)))
@@ -63,7 +63,7 @@ class Surveyor:
             costs = self._stream.workers.map(functools.partial(self._pooled, digests), pooled)
             survey.costs |= dict(zip(pooled, costs, strict=True))
             ctx.report("measuring sensitivity", 2 * layers - layer, 2 * layers, "layers")
-        self._ends(survey, at_head, _array(backward.embedding_gradient()))
+        self._ends(survey, at_head, as_array(backward.embedding_gradient()))
 
     def _by_tensor(self, traces: Traces) -> Iterator[tuple[str, Floats, Floats]]:
         """Each GGUF matrix with its inputs and gradients, in the order of its own columns and rows."""
@@ -73,11 +73,11 @@ class Surveyor:
                 columns = self._wiring.columns(name, traced.along_rows)
                 if columns is None or self._wiring.is_per_head(name) or not traces.keys() >= set(sources):
                     continue
-                gradients = _array(torch.cat([traces[source].gradients for source in sources], 1))
+                gradients = as_array(torch.cat([traces[source].gradients for source in sources], 1))
                 if not np.isfinite(gradients).all():
                     raise WeightError(f"the gradients at {name} are not finite; the weights are damaged")
                 rows = self._wiring.rows(name, traced.along_rows)
-                yield name, _array(traced.inputs).take(columns, 1), gradients.take(rows, 1)
+                yield name, as_array(traced.inputs).take(columns, 1), gradients.take(rows, 1)
 
     def _dense(self, item: tuple[str, Floats, Floats]) -> tuple[str, Guide, dict[str, float]]:
         name, inputs, gradients = item
@@ -120,8 +120,3 @@ class Surveyor:
         survey.costs |= {
             name: type_costs(self._model, name, each, self._types) for name, each in hessians.items()
         }
-
-
-def _array(tensor: Any) -> Floats:
-    array: Floats = tensor.cpu().numpy()
-    return array

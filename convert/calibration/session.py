@@ -4,16 +4,21 @@ import hashlib
 import importlib.metadata
 import secrets
 from collections.abc import Sequence
+from pathlib import Path
 
 from ggufsmith.base.context import Context
 from ggufsmith.calibration.sensitivity import Surveyor, surveyed_chunks
 from ggufsmith.calibration.settings import CalibrationSettings
+from ggufsmith.calibration.statistics import Squares
 from ggufsmith.calibration.store import Store, Survey
+from ggufsmith.calibration.tokens import calibration_tokens
+from ggufsmith.gguf_io.imatrix_files import write_imatrix
 from ggufsmith.model.loading import Model
 from ggufsmith.runner.memory import require_memory, streaming
 from ggufsmith.runner.products import multiply, multiply_roughly
 from ggufsmith.runner.skeleton import Skeleton
-from ggufsmith.runner.text import load_tokens, tokenizer_files_of
+from ggufsmith.runner.texts import builtin
+from ggufsmith.runner.texts.sources import open_text, path_of
 
 
 class Session:
@@ -22,12 +27,22 @@ class Session:
     ) -> None:
         self.settings = settings
         self.ctx = ctx
-        context = min(settings.context, model.count("context_length") or settings.context)
-        files = tokenizer_files_of(model)
-        self.ids = load_tokens(settings.text, files, tokens=settings.tokens, context=context, ctx=ctx)
+        self.ids = calibration_tokens(model, settings, ctx)
         self.skeleton = Skeleton(model, settings.device, multiply_roughly if hessians else multiply)
         require_memory(self.skeleton, self.ids.size, hessians=hessians)
         model.download()
+
+    def hidden_bytes_on_disk(self) -> int:
+        """Two layers' hidden states are saved to resume from, beside those that do not fit in memory."""
+        saved = 2 * 4 * self.ids.size * self.skeleton.model.count("embedding_length")
+        spilled = require_memory(self.skeleton, self.ids.size, hessians=True)[1]
+        return (saved + spilled) * (2 if self.settings.effort == "high" else 1)
+
+    def write_importance(self, path: Path, squares: Squares) -> None:
+        text = self.settings.text
+        names = [] if text is None else [path_of(open_text(text, self.ctx)).name]
+        names += [builtin.NAME] * (text is None or self.settings.with_builtin)
+        write_imatrix(path, squares, datasets=names, chunks=len(self.ids), chunk_size=self.ids.shape[1])
 
     def fingerprint(self, *more: object) -> str:
         """Changes with anything that results depend on, and every time for a source that cannot be told."""
@@ -43,7 +58,9 @@ class Session:
         survey = store.survey(fingerprint, len(self.skeleton.layers))
         if survey is None or not set(types) <= set(survey.types):
             survey = Survey(fingerprint, list(types))
-            with streaming(self.skeleton, surveyed_chunks(self.ids), self.ctx, hessians=True) as stream:
+            with streaming(
+                self.skeleton, surveyed_chunks(self.ids), self.ctx, hessians=True, folder=store.folder
+            ) as stream:
                 Surveyor(stream, store, types).run(survey, self.ctx)
             store.write(survey)
         return survey

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ggufsmith.base.options import OptionGroup, flag
+from ggufsmith.base.options import OptionGroup, PathLike, flag
 from ggufsmith.runner.options import MIN_TOKENS, TextOptions, TextSource
 
 COVERAGES = ("routed", "all", "auto")
+EFFORTS = ("normal", "high")
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibrationSettings(TextOptions):
+class ImportanceSettings(TextOptions):
     """`tokens=None` takes the default number, or the whole text when it is shorter."""
 
     expert_coverage: str = "auto"
@@ -24,26 +25,46 @@ class CalibrationSettings(TextOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CalibrationSettings(ImportanceSettings):
+    # Mix the built-in text into `text`.
+    with_builtin: bool = False
+    effort: str = "normal"
+
+    def problems(self) -> Iterator[str]:
+        if self.effort not in EFFORTS:
+            yield f"the effort {self.effort!r} is not one of {', '.join(EFFORTS)}"
+
+
+@dataclass(frozen=True, kw_only=True)
 class CalibrationOptions(OptionGroup):
     """The same settings, under the names that they have in a conversion."""
 
+    calibrate: bool = False
     calibration: TextSource | None = None
     calibration_tokens: int | None = None
     expert_coverage: str = "auto"
+    effort: str = "normal"
     device: str = "cpu"
+    save_imatrix: PathLike | None = None
 
     def problems(self) -> Iterator[str]:
         if self.calibration_settings() is None:
-            for name in ("calibration_tokens", "expert_coverage", "device"):
+            for name in ("calibration_tokens", "expert_coverage", "effort", "device", "save_imatrix"):
                 if getattr(self, name) != getattr(CalibrationOptions, name):
-                    yield f"{flag(name)} needs --calibration TEXT."
+                    yield f"{flag(name)} needs --calibration TEXT or --calibrate."
+
+    @property
+    def calibrating(self) -> bool:
+        return self.calibrate or self.calibration is not None
 
     def calibration_settings(self) -> CalibrationSettings | None:
-        if self.calibration is None:
+        if not self.calibrating:
             return None
         return CalibrationSettings(
             text=self.calibration,
+            with_builtin=self.calibrate,
             tokens=self.calibration_tokens,
             expert_coverage=self.expert_coverage,
+            effort=self.effort,
             device=self.device,
         )

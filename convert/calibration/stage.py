@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ggufsmith.archs.view import Source
+from ggufsmith.base import atomic
 from ggufsmith.base.context import Context
 from ggufsmith.base.wording import listed
 from ggufsmith.calibration import coverage
@@ -21,6 +21,10 @@ from ggufsmith.quant.tensor_names import layer_of
 from ggufsmith.runner.text import require_runnable
 from ggufsmith.runner.texts.sources import open_text
 
+if TYPE_CHECKING:
+    from ggufsmith.calibration.session import Session
+    from ggufsmith.calibration.store import Store
+
 
 def calibrate_outputs(
     outputs: Sequence[Output],
@@ -29,49 +33,74 @@ def calibrate_outputs(
     folder: Path,
     solve_map: Any,
     ctx: Context,
+    imatrix: Path | None = None,
 ) -> list[Output]:
-    """The outputs over tensors that one pass has solved. Their blocks lie in `folder`."""
+    """The outputs over solved tensors, whose blocks lie in `folder`. `imatrix` gets the importance matrix."""
     model = outputs[0].model
-    _wanted(model, outputs)
+    if not _wanted(model, outputs):
+        raise UsageError(
+            "calibration improves the rounding to block types such as q4_k, and this output has none "
+            "to round; choose a type such as q4_k_m, or leave out the calibration"
+        )
     require_runnable(model)
-    settings = replace(settings, text=open_text(settings.text, ctx))
-    from ggufsmith.calibration.rounding import round_model
+    if settings.text is not None:
+        settings = replace(settings, text=open_text(settings.text, ctx))
     from ggufsmith.calibration.session import Session
-    from ggufsmith.calibration.store import locked_store
+    from ggufsmith.calibration.store import Store, locked_store
 
     session = Session(model, settings, ctx)
-    if outputs[0].size_limit is not None:
-        offered = [kinds for output in outputs for kinds in candidate_types(output, type_options).values()]
-        with locked_store(folder) as store:
+    with locked_store(folder) as store:
+        if targeted := [output for output in outputs if output.size_limit is not None]:
+            offered = [
+                kinds for output in targeted for kinds in candidate_types(output, type_options).values()
+            ]
             costs = session.survey(store, sorted(set().union(*offered))).costs
-        outputs = [fit_to_target(output, type_options, ctx, costs) for output in outputs]
+            outputs = [
+                output if output.size_limit is None else fit_to_target(output, type_options, ctx, costs)
+                for output in outputs
+            ]
+        passes = [list(outputs)]
+        if settings.effort == "high":
+            # A layer's rounding then depends on the types of the layers before it.
+            passes = [[output] for output in outputs if _wanted(model, [output])]
+        stores = [store, *(Store(folder / f"pass-{number}") for number in range(1, len(passes)))]
+        rounded = [_rounded(session, *each, store, solve_map) for each in zip(passes, stores, strict=True)]
+        if imatrix:
+            session.write_importance(imatrix, store.squares(len(session.skeleton.layers) + 1))
+    solved = {output.path: output for each in rounded for output in each}
+    return [solved.get(output.path, output) for output in outputs]
+
+
+def _rounded(
+    session: "Session", outputs: list[Output], store: "Store", surveyed: "Store", solve_map: Any
+) -> list[Output]:
+    """One pass over the text."""
+    from ggufsmith.calibration.rounding import round_model
+
+    model, ctx = outputs[0].model, session.ctx
     wanted = _wanted(model, outputs)
-    journal, blocks = round_model(session, wanted, folder, solve_map)
+    with atomic.writing_to(store.folder):
+        store.folder.mkdir(exist_ok=True)
+    journal, blocks = round_model(session, wanted, surveyed, store, solve_map)
     ctx.note(*coverage.summary(journal.coverage))
     if journal.fallbacks:
         ctx.note(f"some Hessians could not be factored as they were: {listed(journal.fallbacks, 4, '; ')}")
     if missed := [name for name in wanted if name not in journal.solved]:
         ctx.note(f"{len(missed)} tensors such as {missed[0]} are never run, so they are rounded plainly")
-
-    solved = {(name, kind): f"solved/{kind}/{name}" for name in journal.solved for kind in wanted[name]}
     calibrated = replace(
         model,
         metadata={
             **model.metadata,
             keys.ROUNDING: keys.ERROR_FEEDBACK,
             keys.CALIBRATION_TOKENS: int(session.ids.size),
-            keys.EXPERT_COVERAGE: settings.expert_coverage,
+            keys.EXPERT_COVERAGE: session.settings.expert_coverage,
         },
-        stored={**model.stored, **{place: blocks.tensor(*key) for key, place in solved.items()}},
         identity=model.identity and journal.fingerprint,
     )
-
-    def over_blocks(output: Output) -> Output:
-        chosen = solved.keys() & output.choice.types.items()
-        views = {name: Source(solved[name, kind], model.tensors[name].shape) for name, kind in chosen}
-        return replace(output, model=replace(calibrated, tensors=model.tensors | views))
-
-    return list(map(over_blocks, outputs))
+    return [
+        replace(output, model=blocks.in_place_of(calibrated, output.choice.types, journal.solved))
+        for output in outputs
+    ]
 
 
 def _wanted(model: Model, outputs: Sequence[Output]) -> dict[str, tuple[str, ...]]:
@@ -82,9 +111,4 @@ def _wanted(model: Model, outputs: Sequence[Output]) -> dict[str, tuple[str, ...
         kinds = {output.choice.types[name] for output in outputs} & SOLVED_TYPES - natives
         if kinds and (layer_of(name) >= 0 or name == head_of(model)):
             wanted[name] = tuple(sorted(kinds))
-    if not wanted:
-        raise UsageError(
-            "calibration improves the rounding to block types such as q4_k, and this output has none "
-            "to round; choose a type such as q4_k_m, or leave out the calibration"
-        )
     return wanted

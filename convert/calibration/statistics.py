@@ -1,5 +1,6 @@
 """What each matrix of a layer multiplies: Hessians for rounding, or sums of squares for an imatrix."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,10 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ggufsmith.calibration.drift import Drift
 from ggufsmith.calibration.matrix_inputs import Matrices, Recorder, Wiring
 from ggufsmith.calibration.moments import Moments
 from ggufsmith.calibration.solving import head_of
 from ggufsmith.errors import WeightError
+from ggufsmith.model.loading import Model
 from ggufsmith.quant.feedback.factoring import typical
 from ggufsmith.runner.layer_stream import LayerStream, Observer
 from ggufsmith.runner.routed_experts import Expert, Routing, token_runs
@@ -29,6 +32,10 @@ class Statistic(NamedTuple):
     moments: NDArray[np.float32]
     tokens: int
     routed: int
+    # The sums of squares for an importance matrix, in which every token counts the same.
+    squares: NDArray[np.float32]
+    # See `Moments.pull`. Only a matrix that can undo a drift has it.
+    pull: NDArray[np.float32] | None = None
 
     @property
     def effective_tokens(self) -> float:
@@ -38,31 +45,50 @@ class Statistic(NamedTuple):
         return (self.routed + prior) ** 2 / (self.routed + prior**2 / max(1, others))
 
 
+# An importance matrix: for each tensor, its sums of squares [matrices, columns] and tokens [matrices].
+Squares = dict[str, tuple[NDArray[np.float32], NDArray[np.int64]]]
+
+
+def enter_squares(squares: Squares, statistic: Statistic, model: Model) -> None:
+    tensors, matrix = statistic.matrices
+    for name in tensors:
+        if name not in squares:
+            *stacked, _, columns = model.tensors[name].shape
+            count = math.prod(stacked)
+            squares[name] = np.zeros((count, columns), np.float32), np.zeros(count, np.int64)
+        sums, seen = squares[name]
+        sums[matrix], seen[matrix] = statistic.squares, statistic.tokens
+
+
 class Gatherer(Observer):
     """Gathers one layer's statistics. Those of an expert are yielded by the run, the rest by `dense`."""
 
-    def __init__(self, stream: LayerStream, wiring: Wiring, coverage: str, *, hessians: bool) -> None:
+    def __init__(
+        self, stream: LayerStream, wiring: Wiring, coverage: str, drift: Drift | None, *, hessians: bool
+    ) -> None:
         self._stream = stream
         self._wiring = wiring
         self._coverage = coverage
         self._hessians = hessians
         self._dense: dict[Matrices, Moments] = {}
-        self._everything: NDArray[np.float32] | None = None
+        self._drift = drift
 
     def listener(self) -> Recorder:
         return Recorder(self._wiring)
 
-    def finish_batch(self, listener: Any) -> None:
+    def finish_batch(self, batch: int, listener: Any) -> None:
         for matrices, inputs in listener.take():
             if matrices not in self._dense:
                 self._dense[matrices] = Moments(full=self._hessians, spread=self._stream.workers.map)
-            self._dense[matrices].add(inputs)
+            undoes = self._drift and self._drift.can_be_undone_by(matrices.tensors[0])
+            self._dense[matrices].add(
+                inputs, wanted=self._drift.of_batch(batch) if self._drift and undoes else None
+            )
 
     def dense(self) -> Iterator[Statistic]:
         while self._dense:
             matrices = next(iter(self._dense))
-            moments = self._dense.pop(matrices)
-            yield _checked(Statistic(matrices, moments.total(), moments.tokens, moments.tokens))
+            yield _of_all_tokens(matrices, self._dense.pop(matrices))
 
     def run_expert(self, expert: Expert, routing: Routing) -> tuple[Any, list[Statistic]]:
         tokens, weights = routing.of(expert.index)
@@ -74,7 +100,10 @@ class Gatherer(Observer):
         for matrices in routed or others:
             own, added = (part[matrices].total() if part else None for part in (routed, others))
             total = self._blend(own, added, len(tokens), len(extra))
-            found.append(_checked(Statistic(matrices, total, len(tokens) + len(extra), len(tokens))))
+            squares = sum(part[matrices].squares() for part in (routed, others) if part)
+            pull = routed[matrices].pull() if routed else None
+            counts = len(tokens) + len(extra), len(tokens)
+            found.append(_checked(Statistic(matrices, total, *counts, np.asarray(squares), pull)))
         return outputs, found
 
     def _observe(
@@ -88,7 +117,12 @@ class Gatherer(Observer):
                 outputs[run] = result
             for matrices, inputs in recorder.take():
                 moments = found.setdefault(matrices, Moments(full=self._hessians))
-                moments.add(inputs if weights is None else _tempered(inputs, weights[run]))
+                if weights is None:
+                    moments.add(inputs)
+                    continue
+                undoes = self._drift and self._drift.can_be_undone_by(matrices.tensors[0])
+                wanted = self._drift.tokens[tokens[run]] if self._drift and undoes else None
+                moments.add(inputs, _emphasis(inputs, weights[run]), wanted)
         return found
 
     def _extra_tokens(self, routed: Any, total: int) -> Any:
@@ -110,7 +144,7 @@ class Gatherer(Observer):
 
 
 def layer_statistics(
-    stream: LayerStream, wiring: Wiring, coverage: str, *, hessians: bool
+    stream: LayerStream, wiring: Wiring, coverage: str, drift: Drift | None = None, *, hessians: bool
 ) -> Iterator[Statistic]:
     """Runs the next layer or, after the last, what comes before the output head."""
     if stream.next_layer == len(stream.skeleton.layers):
@@ -119,24 +153,29 @@ def layer_statistics(
             moments.add(inputs.flatten(0, -2))
         head = head_of(stream.skeleton.model)
         stream.next_layer += 1
-        yield _checked(Statistic(Matrices((head,)), moments.total(), moments.tokens, moments.tokens))
+        yield _of_all_tokens(Matrices((head,)), moments)
         return
-    gatherer = Gatherer(stream, wiring, coverage, hessians=hessians)
+    gatherer = Gatherer(stream, wiring, coverage, drift, hessians=hessians)
     for found in stream.run_layer(gatherer):
         yield from found
     yield from gatherer.dense()
+
+
+def _of_all_tokens(matrices: Matrices, moments: Moments) -> Statistic:
+    counts = moments.tokens, moments.tokens
+    return _checked(Statistic(matrices, moments.total(), *counts, moments.squares(), moments.pull()))
 
 
 def _prior_tokens(others: int) -> float:
     return _PRIOR_TOKENS * min(1.0, others / ENOUGH_TOKENS)
 
 
-def _tempered(inputs: Any, weights: Any) -> Any:
+def _emphasis(inputs: Any, weights: Any) -> Any:
     """A token's error counts with its routing weight squared and its norm squared, but an expert has so few
     tokens that the roots of both predict unseen text better."""
     energy = torch.linalg.vector_norm(inputs, dim=1).square()
     relative = energy / energy.median().clamp(min=1e-30) + 0.1
-    return inputs * (weights.abs() / relative.sqrt()).sqrt()[:, None]
+    return (weights.abs() / relative.sqrt()).sqrt()
 
 
 def _checked(statistic: Statistic) -> Statistic:

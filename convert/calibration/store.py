@@ -1,8 +1,7 @@
 """The folder of a calibrated run: what it has finished, which is also the point to resume from."""
 
 import json
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -12,15 +11,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from ggufsmith.base import atomic, system
+from ggufsmith.base import atomic
 from ggufsmith.base.context import Context
+from ggufsmith.calibration.block_files import BlockFiles
 from ggufsmith.calibration.coverage import ExpertCoverage
 from ggufsmith.calibration.guides import Guide
-from ggufsmith.calibration.solving import Blocks
+from ggufsmith.calibration.statistics import Squares
 from ggufsmith.errors import OutputError, UnsupportedError, reported_as
-from ggufsmith.quant import formats
-from ggufsmith.source.gguf_tensors import BlockTensor
-from ggufsmith.source.local import LocalFile
+from ggufsmith.runner.layer_stream import LayerStream
 
 VERSION = 1
 _CHANGED = "calibration starts afresh: its source, text, options or version changed"
@@ -66,11 +64,11 @@ def save_tensors(path: Path, nested: Any) -> None:
         save_file(flat, temporary, metadata)
 
 
-def load_tensors(path: Path, device: Any) -> Any:
+def load_tensors(path: Path, device: Any, keep: Callable[[Any], Any] = lambda tensor: tensor) -> Any:
     def filled(item: Any) -> Any:
         if "tensor" in item:
             # torch's own memory is aligned alike in every run, and rounding may depend on that.
-            return file.get_tensor(item["tensor"]).to(device, copy=True)
+            return keep(file.get_tensor(item["tensor"]).to(device, copy=True))
         return tuple(item["tuple"]) if "tuple" in item else item["list"]
 
     about = f"cannot read {path}; delete {path.parent} and run again"
@@ -100,7 +98,7 @@ class Store:
         return None
 
     def resume(
-        self, fingerprint: str, blocks: "BlockFiles", device: Any, ctx: Context
+        self, fingerprint: str, blocks: BlockFiles, stream: LayerStream, ctx: Context
     ) -> tuple[Journal, Any]:
         """The journal of an earlier run of this very job, and its last layer's results. Or a fresh start."""
         try:
@@ -111,14 +109,16 @@ class Store:
                 ]
                 journal = replace(Journal(**fields), coverage=coverage)
                 blocks.check_finished(journal.layers)
-                results = load_tensors(self._hidden(journal.layers), device)
+                results = load_tensors(
+                    self._hidden(journal.layers), stream.skeleton.device, stream.shelf.keep
+                )
                 ctx.note(f"calibration resumed after {min(journal.layers, len(blocks.sizes) - 1)} layers")
                 return journal, results
             if fields:
                 ctx.note(_CHANGED)
         except (ValueError, TypeError, KeyError, OSError, OutputError):
             ctx.note(f"calibration starts afresh: the files in {self.folder} are damaged or outdated")
-        self.delete("journal.json", "hidden-*", "layer-*.blocks")
+        self.delete("journal.json", "hidden-*", "squares-*", "layer-*.blocks")
         return Journal(fingerprint), None
 
     def commit(self, journal: Journal, results: list[Any]) -> None:
@@ -147,6 +147,15 @@ class Store:
             for name, heavy, couplings in load_tensors(self._guides(layer), "cpu")
         }
 
+    def save_squares(self, layer: int, squares: Squares) -> None:
+        save_tensors(
+            self._squares(layer), [(name, *map(torch.from_numpy, each)) for name, each in squares.items()]
+        )
+
+    def squares(self, layers: int) -> Squares:
+        saved = (each for layer in range(layers) for each in load_tensors(self._squares(layer), "cpu"))
+        return {name: (sums.numpy(), tokens.numpy()) for name, sums, tokens in saved}
+
     def delete(self, *patterns: str) -> None:
         with atomic.writing_to(self.folder):
             for pattern in (*patterns, ".*.tmp", ".tmp*"):
@@ -163,6 +172,9 @@ class Store:
     def _guides(self, layer: int) -> Path:
         return self.folder / f"guides-{layer}.safetensors"
 
+    def _squares(self, layer: int) -> Path:
+        return self.folder / f"squares-{layer}.safetensors"
+
     def _read(self, record: str) -> dict[str, Any]:
         path = self.folder / f"{record}.json"
         with atomic.writing_to(path):
@@ -178,43 +190,3 @@ class Store:
 
     def _hidden(self, layers: int) -> Path:
         return self.folder / f"hidden-{layers}.safetensors"
-
-
-class BlockFiles:
-    """Solved blocks, a file a layer. `layers` lists each file's tensors with their types, in order."""
-
-    def __init__(
-        self, folder: Path, layers: list[list[tuple[str, str]]], shapes: Mapping[str, tuple[int, ...]]
-    ) -> None:
-        self.sizes = [0] * len(layers)
-        self._paths = [folder / f"layer-{layer}.blocks" for layer in range(len(layers))]
-        self._shapes = shapes
-        self._places: dict[tuple[str, str], tuple[int, int]] = {}
-        for layer, keys in enumerate(layers):
-            for name, kind in keys:
-                self._places[name, kind] = layer, self.sizes[layer]
-                self.sizes[layer] += formats.nbytes(kind, shapes[name])
-
-    def write_layer(self, layer: int, solved: Iterable[Blocks]) -> None:
-        path = self._paths[layer]
-        with atomic.writing_to(path):
-            descriptor = system.open_for_writing(path)
-        try:
-            with atomic.writing_to(path):
-                system.reserve(descriptor, self.sizes[layer])
-            for blocks in solved:
-                offset = self._places[blocks.tensor, blocks.type][1] + blocks.first * blocks.data.shape[1]
-                with atomic.writing_to(path):
-                    system.write_at(descriptor, blocks.data, offset)
-            with atomic.writing_to(path):
-                system.sync(descriptor)
-        finally:
-            os.close(descriptor)
-
-    def check_finished(self, layers: int) -> None:
-        if [path.stat().st_size for path in self._paths[:layers]] != self.sizes[:layers]:
-            raise ValueError("a file of blocks has the wrong size")
-
-    def tensor(self, name: str, kind: str) -> BlockTensor:
-        layer, offset = self._places[name, kind]
-        return BlockTensor(LocalFile(self._paths[layer]), offset, self._shapes[name], kind)

@@ -6,20 +6,20 @@ import statistics
 
 from ggufsmith.calibration.settings import COVERAGES
 from ggufsmith.cli import console, shared_flags
-from ggufsmith.runner.options import DEFAULT_CONTEXT, DEFAULT_TOKENS
+from ggufsmith.runner.options import DEFAULT_CONTEXT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a checkpoint's folder, or its id on the hub")
-    add("--text", "--calibration", required=True, help=shared_flags.TEXT_FORMS)
+    add("--text", "--calibration", help=f"{shared_flags.TEXT_FORMS} (default: a built-in text)")
     add("-o", "--outfile", default="imatrix.gguf", help="the file to write (default: %(default)s)")
     add(
         "--tokens",
         "--calibration-tokens",
         type=int,
         metavar="N",
-        help=f"how many tokens to run (default: {DEFAULT_TOKENS}, or all of a shorter text)",
+        help="how many tokens to run (default: as the model needs, or all of a shorter text)",
     )
     add(
         "--context",

@@ -1,29 +1,23 @@
 """An importance matrix in llama.cpp's format, with data for every expert."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ggufsmith.base import atomic
 from ggufsmith.base.context import Context, RunOptions
 from ggufsmith.base.options import PathLike, taking
 from ggufsmith.calibration import coverage
 from ggufsmith.calibration.coverage import ExpertCoverage
-from ggufsmith.calibration.settings import CalibrationSettings
-from ggufsmith.gguf_io.imatrix_files import write_imatrix
+from ggufsmith.calibration.settings import CalibrationSettings, ImportanceSettings
 from ggufsmith.model.loading import ModelOptions, load_model
 from ggufsmith.runner.text import require_runnable
-from ggufsmith.runner.texts.sources import files_of, open_text, path_of
+from ggufsmith.runner.texts.sources import files_of, open_text
 from ggufsmith.source.checkpoint import SourceOptions
 
 if TYPE_CHECKING:
+    from ggufsmith.calibration.statistics import Squares
     from ggufsmith.runner.layer_stream import LayerStream
-
-_Entries = dict[str, tuple[NDArray[np.float32], NDArray[np.int64]]]
 
 
 @dataclass(frozen=True)
@@ -38,19 +32,19 @@ class Calibration:
 
 
 @dataclass(frozen=True)
-class CalibrateRequest(RunOptions, SourceOptions, CalibrationSettings):
+class CalibrateRequest(RunOptions, SourceOptions, ImportanceSettings):
     source: Any
     dest: PathLike
 
 
 @taking(CalibrateRequest)
 def calibrate(request: CalibrateRequest) -> Calibration:
-    """Runs `text` through the model, and writes a file for `imatrix=` or `llama-quantize --imatrix`.
+    """Runs `text`, or else the built-in one, through the model, and writes an importance matrix.
 
     `source` and the options that describe it are those of `convert`.
     """
     ctx = request.start()
-    text = open_text(request.text, ctx)
+    text = None if request.text is None else open_text(request.text, ctx)
     path = atomic.landing_place(Path(request.dest))
     model = load_model(request.source, request, ModelOptions(), ctx.muted())
     require_runnable(model)
@@ -62,22 +56,23 @@ def calibrate(request: CalibrateRequest) -> Calibration:
         from ggufsmith.calibration.session import Session
         from ggufsmith.runner.memory import streaming
 
-        session = Session(model, replace(request, text=text), ctx, hessians=False)
+        given = {field.name: getattr(request, field.name) for field in fields(ImportanceSettings)}
+        session = Session(model, replace(CalibrationSettings(**given), text=text), ctx, hessians=False)
         ids = session.ids
-        with streaming(session.skeleton, ids, ctx, hessians=False) as stream:
+        with streaming(session.skeleton, ids, ctx, hessians=False, folder=path.parent) as stream:
             entries, counts = _gathered(stream, request.expert_coverage, ctx)
-        write_imatrix(path, entries, datasets=[path_of(text).name], chunks=len(ids), chunk_size=ids.shape[1])
+        session.write_importance(path, entries)
     # The first line only repeats `coverage`.
     ctx.note(*coverage.summary(counts)[1:])
     return Calibration(path, ids.size, tuple(entries), tuple(counts), tuple(ctx.notes))
 
 
-def _gathered(stream: "LayerStream", mode: str, ctx: Context) -> tuple[_Entries, list[ExpertCoverage]]:
+def _gathered(stream: "LayerStream", mode: str, ctx: Context) -> tuple["Squares", list[ExpertCoverage]]:
     from ggufsmith.calibration.matrix_inputs import Wiring
-    from ggufsmith.calibration.statistics import layer_statistics
+    from ggufsmith.calibration.statistics import enter_squares, layer_statistics
 
     wiring, model = Wiring(stream.skeleton), stream.skeleton.model
-    entries: _Entries = {}
+    entries: Squares = {}
     counts = []
     stages = len(stream.skeleton.layers) + 1
     for layer in range(stages):
@@ -86,16 +81,7 @@ def _gathered(stream: "LayerStream", mode: str, ctx: Context) -> tuple[_Entries,
             tally.count(
                 statistic.matrices.tensors[0], statistic.matrices.matrix, statistic.routed, statistic.tokens
             )
-            for name in statistic.matrices.tensors:
-                if name not in entries:
-                    *stacked, _, columns = model.tensors[name].shape
-                    count = math.prod(stacked)
-                    entries[name] = np.zeros((count, columns), np.float32), np.zeros(count, np.int64)
-                sums, seen = entries[name]
-                sums[statistic.matrices.matrix], seen[statistic.matrices.matrix] = (
-                    statistic.moments,
-                    statistic.tokens,
-                )
+            enter_squares(entries, statistic, model)
         counts += tally.result(layer)
         ctx.report("calibrating", layer + 1, stages, "layers")
     return entries, counts

@@ -30,6 +30,9 @@ from ggufsmith.writing.publishing import FileSet
 from ggufsmith.writing.recipes import save_recipe
 from ggufsmith.writing.work_units import limits_for
 
+# Below this many bits per weight, the K-quants have little left to choose from.
+_LEAST_K_QUANT_BITS = 3
+
 
 @dataclass(frozen=True, kw_only=True)
 class FileOptions(RunOptions, SplitOptions, TypeOptions):
@@ -44,18 +47,18 @@ class Options(FileOptions, LayoutOptions, TargetOptions, CalibrationOptions):
     verify: bool = False
 
     def problems(self) -> Iterator[str]:
-        if self.target_bytes(0) is not None and self.is_sharded:
+        if self.has_target and self.is_sharded:
             yield "A size target is for a whole model. Save its recipe, then pass that with --tp or --ep."
-        if self.calibration is not None and self.imatrix is not None:
-            yield "--calibration gathers its own statistics. Leave out --imatrix."
+        if self.calibrating and self.imatrix is not None:
+            yield "Calibration gathers its own statistics. Leave out --imatrix."
 
     @property
     def has_importance(self) -> bool:
-        return self.imatrix is not None or self.calibration is not None
+        return self.imatrix is not None or self.calibrating
 
     def check_importance(self, outtype: str | Sequence[str]) -> None:
         """Refuses the recipes that need importance, judging by their names alone."""
-        may_differ = self.recipe is not None or self.tensor_types or self.target_bytes(0) is not None
+        may_differ = self.recipe is not None or self.tensor_types or self.has_target
         if not (self.has_importance or may_differ):
             blind = [name for name in outtypes_of(outtype) if name != "auto" and needs_importance(name, self)]
             if blind:
@@ -75,31 +78,48 @@ class Options(FileOptions, LayoutOptions, TargetOptions, CalibrationOptions):
 def choose_outputs(
     model: Model, dest: PathLike | None, outtype: str | Sequence[str], options: Options, ctx: Context
 ) -> list[Output]:
-    limit = options.target_bytes(model.parameters)
-    automatic = model.float_type if limit is None else "q4_k_m"
-    names = dict.fromkeys(automatic if name == "auto" else name for name in outtypes_of(outtype))
+    limits = options.target_bytes(model.parameters)
+    asked = dict.fromkeys(
+        (_automatic(model, limit, options) if name == "auto" else name, word, limit)
+        for name in outtypes_of(outtype)
+        for word, limit in limits.items() or [("", None)]
+    )
     choices = [
         choose_types(
-            model, name, options, ctx, has_importance=options.has_importance, for_target=limit is not None
+            model, name, options, ctx, has_importance=options.has_importance, for_target=bool(limits)
         )
-        for name in names
+        for name, _, _ in asked
     ]
-    outputs = name_outputs(model, choices, dest, options)
-    if options.calibration is not None:
-        outputs = [replace(output, records=()) for output in outputs]
-    if limit is None:
+    labels = [
+        f"{choice.label}-{word}" if len(limits) > 1 else choice.label
+        for choice, (_, word, _) in zip(choices, asked, strict=True)
+    ]
+    outputs = [
+        replace(output, size_limit=limit, records=() if options.calibrating else output.records)
+        for output, (_, _, limit) in zip(
+            name_outputs(model, choices, labels, dest, options), asked, strict=True
+        )
+    ]
+    if not limits:
         for output in outputs if options.split_max_size else ():
             note_oversized(output.files, options, ctx)
         return outputs
     # Until calibration has measured the types, the fixed rule tells whether the target and the disk suffice.
-    fitting = ctx if options.calibration is None else ctx.muted()
-    return [fit_to_target(replace(output, size_limit=limit), options, fitting) for output in outputs]
+    fitting = ctx.muted() if options.calibrating else ctx
+    return [fit_to_target(output, options, fitting) for output in outputs]
+
+
+def _automatic(model: Model, limit: int | None, options: Options) -> str:
+    if limit is None:
+        return model.float_type
+    is_small = 8 * limit < _LEAST_K_QUANT_BITS * model.parameters
+    return "iq2_m" if is_small and options.has_importance else "q4_k_m"
 
 
 def plan_outputs(
     outputs: Sequence[Output], importance: Importance | None, options: Options, ctx: Context
 ) -> Plan:
-    if options.calibration is not None:
+    if options.calibrating:
         what = "" if outputs[0].size_limit is None else "its choice of types and "
         ctx.note(f"Calibration has not run, so this plan lacks {what}a few bytes of its metadata.")
     ctx.note(*_importance_problems(outputs))
@@ -116,10 +136,10 @@ def write_outputs(
     if problems := _importance_problems(outputs):
         raise UsageError(*problems)
     source, settings = outputs[0].model, options.calibration_settings()
-    named = [*options.named_files(), *(files_of(settings.text) if settings else [])]
-    inputs = [*source.inputs, *map(Path, named)]
+    inputs = [*source.inputs, *map(Path, options.named_files()), *files_of(options.calibration)]
     writer.check_room(_file_sets(outputs), inputs)
     folder = atomic.beside(outputs[0].path.absolute(), ".calibration")
+    imatrix = _imatrix_path(options, outputs, inputs)
     recipes: list[Path] = []
 
     def save_recipes() -> None:
@@ -129,6 +149,7 @@ def write_outputs(
 
     with (
         writer.claimed(_file_sets(outputs), ctx),
+        atomic.claimed(imatrix, ctx) if imatrix else contextlib.nullcontext(),
         _workers(outputs, options, ctx) as (fill, solve_map),
         atomic_folder.working_in(folder) if settings else contextlib.nullcontext(),
     ):
@@ -136,7 +157,7 @@ def write_outputs(
             from ggufsmith.calibration.recording import with_records
             from ggufsmith.calibration.stage import calibrate_outputs
 
-            outputs = calibrate_outputs(outputs, settings, options, folder, solve_map, ctx)
+            outputs = calibrate_outputs(outputs, settings, options, folder, solve_map, ctx, imatrix)
             outputs = [with_records(output, source, ctx) for output in outputs]
         plan, work = plan_work(outputs, importance, ctx)
         if source.checkpoint and source.checkpoint.awaits_download():
@@ -151,6 +172,16 @@ def write_outputs(
     return Result(
         plan.architecture, plan.parameters, plan.files, tuple(ctx.notes), seconds, resumed, tuple(recipes)
     )
+
+
+def _imatrix_path(options: Options, outputs: Sequence[Output], inputs: Sequence[Path]) -> Path | None:
+    if options.save_imatrix is None:
+        return None
+    path = atomic.landing_place(Path(options.save_imatrix))
+    atomic.refuse_inputs([path], inputs)
+    if any(path.resolve() == target.path.resolve() for files in _file_sets(outputs) for target in files):
+        raise UsageError(f"--save-imatrix {path} is the name of an output. Give it another.")
+    return path
 
 
 def _file_sets(outputs: Sequence[Output]) -> list[FileSet]:
@@ -169,7 +200,7 @@ def _workers(
         return
     if not outputs[0].model.identity:
         raise UsageError("Ray's workers cannot read a model that is in this process's memory. Save it first.")
-    if sum(len(output.files) for output in outputs) == 1 and options.calibration is None:
+    if sum(len(output.files) for output in outputs) == 1 and not options.calibrating:
         ctx.note("One file keeps one Ray worker busy. Add --split-max-size to spread the work.")
     from ggufsmith.writing import cluster
 

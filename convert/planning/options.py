@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ggufsmith.base.options import OptionGroup, PathLike, flag
-from ggufsmith.errors import SourceError
+from ggufsmith.base.sizes import parse_size
+from ggufsmith.errors import SourceError, UsageError, reported_as
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,22 +34,44 @@ class TypeOptions(OptionGroup):
 
 @dataclass(frozen=True, kw_only=True)
 class TargetOptions(OptionGroup):
-    """A limit on the output's size, headers included."""
+    """Limits on size, headers included. Several, in a list or with commas, give an output each."""
 
-    target_size: int | str | None = None
-    target_bpw: float | None = None
+    target_size: int | str | Sequence[int | str] | None = None
+    target_bpw: float | str | Sequence[float] | None = None
 
     def problems(self) -> Iterator[str]:
-        self.size_of("target_size")
+        self.target_bytes(0)
         if self.target_size is not None and self.target_bpw is not None:
             yield "Give --target-size or --target-bpw, not both."
-        if self.target_bpw is not None and not 0 < self.target_bpw <= 32:
-            yield f"--target-bpw must lie between 0 and 32, not {self.target_bpw}."
 
-    def target_bytes(self, parameters: int) -> int | None:
-        return (
-            self.size_of("target_size") if self.target_bpw is None else int(self.target_bpw * parameters / 8)
-        )
+    @property
+    def has_target(self) -> bool:
+        return self.target_size is not None or self.target_bpw is not None
+
+    def target_bytes(self, parameters: int) -> dict[str, int]:
+        """Each limit, under the word that tells its output's name from the others'."""
+        sizes = [parse_size(size, "--target-size") for size in _each(self.target_size, "--target-size")]
+        limits = {_short_size(size): size for size in sizes}
+        for given in _each(self.target_bpw, "--target-bpw"):
+            with reported_as(UsageError, TypeError, ValueError, about="--target-bpw takes numbers"):
+                bits = float(given)
+            if not 0 < bits <= 32:
+                raise UsageError(f"--target-bpw must lie between 0 and 32, not {given}.")
+            limits[f"{bits:g}bpw"] = int(bits * parameters / 8)
+        return limits
+
+
+def _each(given: Any, option: str) -> Sequence[Any]:
+    if isinstance(given, str):
+        return given.split(",")
+    if isinstance(given, Sequence) and not given:
+        raise UsageError(f"{option} is an empty list. Give a target, or leave it out.")
+    return given if isinstance(given, Sequence) else [] if given is None else [given]
+
+
+def _short_size(size: int) -> str:
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6)
+    return f"{size / scale:.12g}{unit}"
 
 
 @dataclass(frozen=True, kw_only=True)

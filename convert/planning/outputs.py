@@ -75,13 +75,18 @@ def outtypes_of(outtype: str | Sequence[str]) -> list[str]:
 
 
 def name_outputs(
-    model: Model, choices: Sequence[Choice], dest: PathLike | None, layout: LayoutOptions
+    model: Model,
+    choices: Sequence[Choice],
+    labels: Sequence[str],
+    dest: PathLike | None,
+    layout: LayoutOptions,
 ) -> list[Output]:
+    """Each of `labels` is what `{ftype}` stands for in its output's name."""
     for choice in choices:
         if layout.bigendian and not set(choice.types.values()) <= {"f32", "f16"}:
             name = choice.label.lower()
             raise UsageError(f"--bigendian works with f32 and f16 only, not with {name}. Add --outtype f16.")
-    paths = [_path(model, dest, choice.label, several=len(choices) > 1) for choice in choices]
+    paths = [_path(model, dest, label, several=len(labels) > 1) for label in labels]
     if len(set(paths)) < len(paths):
         shared = max(paths, key=paths.count)
         raise UsageError(

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ggufsmith import __version__
 from ggufsmith.archs.view import Source, View
@@ -18,6 +18,7 @@ from ggufsmith.planning.plans import Plan
 from ggufsmith.planning.work import ColumnWeights, Encoding, Job, Place, Work
 from ggufsmith.quant import codec
 from ggufsmith.source import view_reading
+from ggufsmith.source.stored import Stored
 
 _GRID_PROBES = 8
 
@@ -25,6 +26,8 @@ _GRID_PROBES = 8
 def plan_work(outputs: Sequence[Output], importance: Importance | None, ctx: Context) -> tuple[Plan, Work]:
     """The outputs are of one source. A tensor that several of them hold is read once."""
     model = outputs[0].model
+    # Each pass of a calibration stores blocks of its own.
+    stored = {name: tensor for output in outputs for name, tensor in output.model.stored.items()}
     files: list[LaidOut] = []
     places: dict[tuple[str, int, int], dict[str, list[Place]]] = defaultdict(lambda: defaultdict(list))
     views: dict[tuple[str, int, int], tuple[View, View]] = {}
@@ -42,19 +45,18 @@ def plan_work(outputs: Sequence[Output], importance: Importance | None, ctx: Con
     for index, key in enumerate(sorted(views, key=lambda key: (order[key[0]], key[1]))):
         name, (cut, view) = key[0], views[key]
         encodings = tuple(
-            Encoding(type, tuple(found), as_blocks(view, model.stored, type))
-            for type, found in places[key].items()
+            Encoding(type, tuple(found), as_blocks(view, stored, type)) for type, found in places[key].items()
         )
         weights = ColumnWeights(importance, cut) if importance and name in importance.entries else None
         jobs.append(Job(index, name, view, encodings, weights))
 
-    keep_grid = _on_q4_0_grid(model, jobs)
+    keep_grid = _on_q4_0_grid(stored, jobs)
     if keep_grid:
         ctx.note("The weights are 4-bit integers already. Where they fit q4_0, they are kept as they are.")
     work = Work(
         targets={index: file.target for index, file in enumerate(files)},
         jobs=tuple(jobs),
-        stored=model.stored,
+        stored=stored,
         key=_key(model, files, importance),
         resumable=bool(model.identity),
         keep_grid=keep_grid,
@@ -67,7 +69,7 @@ def plan_work(outputs: Sequence[Output], importance: Importance | None, ctx: Con
     ), work
 
 
-def _on_q4_0_grid(model: Model, jobs: Sequence[Job]) -> bool:
+def _on_q4_0_grid(stored: Mapping[str, Stored], jobs: Sequence[Job]) -> bool:
     """Samples a few matrices. Looking for a grid in every block would slow down all ordinary models."""
     packed = [
         job
@@ -84,7 +86,7 @@ def _on_q4_0_grid(model: Model, jobs: Sequence[Job]) -> bool:
         sample = (
             ((0, height), (0, 32)) if view_reading.is_transposed(view) else ((0, min(height, 8)), (0, width))
         )
-        rows = view_reading.read(view, model.stored, (*[(0, 1)] * len(leading), *sample))
+        rows = view_reading.read(view, stored, (*[(0, 1)] * len(leading), *sample))
         if codec.on_q4_0_grid(rows.reshape(rows.shape[-2:])):
             return True
     return False

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from ggufsmith.errors import SourceError, WeightError
 from ggufsmith.runner.products import Listener, Products
 from ggufsmith.runner.routed_experts import Expert, RoutedExperts, Routing, routed_experts, token_runs
+from ggufsmith.runner.shelf import Shelf
 from ggufsmith.runner.skeleton import Skeleton, assign
 from ggufsmith.runner.torch_threads import Workers
 
@@ -32,7 +33,7 @@ class Observer:
         """A listener for one batch's products outside the routed experts."""
         return Listener()
 
-    def finish_batch(self, listener: Any) -> None:
+    def finish_batch(self, batch: int, listener: Any) -> None:
         """Called in the batches' order, and twice a batch if the layer has routed experts."""
 
     def finish_experts(self, mixed: tuple[Any, ...]) -> None:
@@ -79,6 +80,7 @@ def hidden_of(result: Any) -> Any:
 class _Visit:
     """One batch's way through a layer."""
 
+    batch: int
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     listener: Listener
@@ -92,9 +94,12 @@ class _Visit:
 class LayerStream:
     """`results` holds what the layer before `next_layer` returned, a batch each. Set both to resume."""
 
-    def __init__(self, skeleton: Skeleton, ids: NDArray[np.int64], workers: Workers) -> None:
+    def __init__(
+        self, skeleton: Skeleton, ids: NDArray[np.int64], workers: Workers, shelf: Shelf | None = None
+    ) -> None:
         self.skeleton = skeleton
         self.workers = workers
+        self.shelf = shelf or Shelf()
         self.next_layer = 0
         # Only the embedding's rows that the text uses are read, so ids become indices into those.
         used, indices = np.unique(ids, return_inverse=True)
@@ -113,9 +118,12 @@ class LayerStream:
         observer = observer or Observer()
         skeleton, layer = self.skeleton, self.skeleton.layers[self.next_layer]
         experts = routed_experts(skeleton, layer)
-        visits = [
-            _Visit(*self.arguments(layer, batch), observer.listener()) for batch in range(len(self.batches))
-        ]
+        visits = []
+        for batch in range(len(self.batches)):
+            args, kwargs = self.arguments(layer, batch)
+            # Only the first layer's inputs are new: the others' are the results before them.
+            args = args if self.next_layer else self.shelf.keep(args)
+            visits.append(_Visit(batch, args, kwargs, observer.listener()))
         forwards: dict[Any, Callable[..., Any]] = {}
         if experts:
             costly = (part for part in layer.children() if any(p.ndim > 1 for p in part.parameters()))
@@ -124,12 +132,10 @@ class LayerStream:
         names = [name for name in skeleton.names_in(layer) if not experts or name not in experts.names]
         with skeleton.loaded(names) as weights, replaced(forwards):
             enter = functools.partial(self._enter, layer, weights)
-            for visit in self.workers.map(enter, visits):
-                observer.finish_batch(visit.listener)
+            self._enter_all(enter, visits, observer)
             if experts:
                 yield from self._mix(experts, visits, observer)
-                for visit in self.workers.map(enter, visits):
-                    observer.finish_batch(visit.listener)
+                self._enter_all(enter, visits, observer)
         self.results = [visit.result for visit in visits]
         self.next_layer += 1
 
@@ -137,6 +143,7 @@ class LayerStream:
         """What the output head multiplies, a batch at a time, once all layers have run."""
         for batch in range(len(self.batches)):
             yield self.arguments(self.skeleton.head, batch)[0][0]
+            self.shelf.rest()
 
     def logits(self, head: Callable[[Any], Any], batch: int) -> Any:
         """A batch's logits once all layers have run, with `head` as the product with the output matrix."""
@@ -169,11 +176,16 @@ class LayerStream:
             [self.skeleton.read(name, int(ids[0]), int(ids[-1]) + 1)[ids - ids[0]] for ids in bands]
         )
 
+    def _enter_all(self, enter: Callable[[_Visit], _Visit], visits: list[_Visit], observer: Observer) -> None:
+        for visit in self.workers.map(enter, visits):
+            observer.finish_batch(visit.batch, visit.listener)
+            self.shelf.rest()
+
     def _enter(self, layer: Any, weights: dict[str, Any], visit: _Visit) -> _Visit:
         self._current.visit = visit
         try:
             with Products(weights, visit.listener, self.skeleton.multiply):
-                visit.result = layer(*visit.args, **visit.kwargs)
+                visit.result = self.shelf.keep(layer(*visit.args, **visit.kwargs))
         except _Stopped:
             self._check_finite(visit.routed[0])
             return visit
@@ -197,7 +209,7 @@ class LayerStream:
             if isinstance(result, tuple):
                 # Attention weights are large, and no layer uses them.
                 result = tuple(None if getattr(item, "ndim", 0) == 4 else item for item in result)
-            finished[part] = result
+            finished[part] = self.shelf.keep(result)
         return finished[part]
 
     def _deferred(self, *args: Any, **kwargs: Any) -> Any:
@@ -205,12 +217,13 @@ class LayerStream:
         hidden, chosen, weights = *args, *kwargs.values()
         if visit.mixed is not None:
             return visit.mixed.view(hidden.shape)
-        visit.routed = tuple(part.reshape(-1, part.shape[-1]) for part in (hidden, chosen, weights))
+        flat = (part.reshape(-1, part.shape[-1]) for part in (hidden, chosen, weights))
+        visit.routed = self.shelf.keep(tuple(flat))
         raise _Stopped
 
     def _mix(self, experts: RoutedExperts, visits: list[_Visit], observer: Observer) -> Iterator[Any]:
         sizes = [len(visit.routed[0]) for visit in visits]
-        routing = Routing(*(torch.cat([visit.routed[part] for visit in visits]) for part in range(3)))
+        routing = Routing(*(self.shelf.joined([visit.routed[part] for visit in visits]) for part in range(3)))
         for visit in visits:
             visit.routed = ()
 
@@ -219,9 +232,10 @@ class LayerStream:
             tokens, weights = routing.of(index)
             return tokens, outputs.mul_(weights[:, None]), found
 
-        mixed = torch.zeros_like(routing.hidden)
+        mixed = self.shelf.zeros(routing.hidden.shape, routing.hidden)
         for tokens, outputs, found in self.workers.map(run, range(experts.count)):
             mixed.index_add_(0, tokens, outputs)
+            self.shelf.rest()
             yield found
         observer.finish_experts(mixed.split(sizes))
         for visit, part in zip(visits, mixed.split(sizes), strict=True):

@@ -1,7 +1,9 @@
 """Starts a stream of layers on as many threads as the memory allows."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,34 +15,44 @@ from ggufsmith.base.sizes import format_size
 from ggufsmith.errors import OutputError
 from ggufsmith.runner.layer_stream import LayerStream
 from ggufsmith.runner.routed_experts import routed_experts
+from ggufsmith.runner.shelf import DiskShelf, Shelf
 from ggufsmith.runner.skeleton import Skeleton
 from ggufsmith.runner.torch_threads import workers
 
 # A layer's input, attention output, the experts' input and output, and its own output.
 _HIDDEN_COPIES = 5
+# Of the memory that one layer leaves free. A second stream of hidden states must fit beside the first.
+_HIDDEN_SHARE = 0.25
 _TOKENS_IN_FLIGHT = 2048
 
 
 @contextmanager
 def streaming(
-    skeleton: Skeleton, ids: NDArray[np.int64], ctx: Context, *, hessians: bool
+    skeleton: Skeleton, ids: NDArray[np.int64], ctx: Context, *, hessians: bool, folder: Path | None = None
 ) -> Iterator[LayerStream]:
-    affordable = require_memory(skeleton, ids.size, hessians=hessians)
+    """Hidden states that are too many for the memory go to `folder`, or else to the temporary one."""
+    affordable, on_disk = require_memory(skeleton, ids.size, hessians=hessians)
+    shelf = DiskShelf(folder or Path(tempfile.gettempdir())) if on_disk else Shelf()
     with workers(min(ctx.thread_count, affordable or ctx.thread_count)) as pool:
-        yield LayerStream(skeleton, ids, pool)
+        yield LayerStream(skeleton, ids, pool, shelf)
 
 
-def require_memory(skeleton: Skeleton, tokens: int, *, hessians: bool) -> int | None:
-    """How many threads the free memory allows, if that is known. Refuses if it is none."""
-    device = skeleton.device
-    shared, per_thread = _memory_needed(skeleton, tokens, hessians=hessians)
-    free = free_memory(device)
-    if free is not None and shared + per_thread > free:
+def require_memory(skeleton: Skeleton, tokens: int, *, hessians: bool) -> tuple[int | None, int]:
+    """How many threads the free memory allows, if that is known, and the bytes that must go to disk."""
+    device, free = skeleton.device, free_memory(skeleton.device)
+    if free is None:
+        return None, 0
+    shared, per_thread = _memory_needed(skeleton, hessians=hessians)
+    hidden = 4 * _HIDDEN_COPIES * tokens * skeleton.views[skeleton.weight_name(skeleton.embedding)].shape[1]
+    on_disk = hidden if device.type == "cpu" and hidden > (free - shared - per_thread) * _HIDDEN_SHARE else 0
+    shared += hidden - on_disk
+    if shared + per_thread > free:
+        fix = "use a larger machine" if on_disk else "use fewer tokens, or the device cpu"
         raise OutputError(
-            f"one layer with {tokens:,} tokens needs about {format_size(shared + per_thread)} on {device}, "
-            f"and {format_size(free)} is free; use fewer tokens or a larger machine"
+            f"one layer needs about {format_size(shared + per_thread)} on {device}, "
+            f"and {format_size(free)} is free; {fix}"
         )
-    return None if free is None else (free - shared) // per_thread
+    return (free - shared) // per_thread, on_disk
 
 
 def free_memory(device: torch.device) -> int | None:
@@ -51,10 +63,9 @@ def free_memory(device: torch.device) -> int | None:
     return int(torch.cuda.mem_get_info(device)[0] + cached)
 
 
-def _memory_needed(skeleton: Skeleton, tokens: int, *, hessians: bool) -> tuple[int, int]:
+def _memory_needed(skeleton: Skeleton, *, hessians: bool) -> tuple[int, int]:
     """Estimated bytes for the largest layer: those that all threads share, and those of each."""
     shared = per_thread = 0
-    hidden = skeleton.views[skeleton.weight_name(skeleton.embedding)].shape[1]
     for layer in skeleton.layers:
         experts = routed_experts(skeleton, layer)
         names = set(skeleton.names_in(layer))
@@ -65,4 +76,4 @@ def _memory_needed(skeleton: Skeleton, tokens: int, *, hessians: bool) -> tuple[
         expert = sum(skeleton.views[name].size for name in routed) // (experts.count if experts else 1)
         shared = max(shared, sum(skeleton.views[name].size for name in names - routed) + 2 * square)
         per_thread = max(per_thread, 3 * expert + 3 * square + 4 * _TOKENS_IN_FLIGHT * widest)
-    return 4 * (shared + _HIDDEN_COPIES * tokens * hidden), 4 * per_thread
+    return 4 * shared, 4 * per_thread

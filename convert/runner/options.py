@@ -17,9 +17,12 @@ TextSource = PathLike | Iterable[Any]
 
 @dataclass(frozen=True, kw_only=True)
 class TextOptions(OptionGroup):
-    """`text` is a path, or a list of strings or chats. Its first `tokens` are run, `context` at a time."""
+    """`text` is a path, a list of strings or chats, or None for a built-in text.
 
-    text: TextSource
+    Its first `tokens` are run, `context` at a time.
+    """
+
+    text: TextSource | None = None
     tokens: int | None = None
     context: int = DEFAULT_CONTEXT
     device: str = "cpu"

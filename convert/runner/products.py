@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from ggufsmith.quant import _products
+
 _MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 _LEAST_ROUGH_WEIGHTS = 1 << 16
 # torch compiles and keeps a kernel for every shape, so rows are padded to few shapes.
@@ -41,19 +43,38 @@ def multiply(left: Any, right: Any) -> Any:
     return product
 
 
+def multiply_in_integers(left: Any, right: Any) -> Any:
+    """Through 16-bit integers, on a CPU whose widest vectors are AVX2's. That is 1.5 times as fast."""
+    if left.device.type != "cpu" or right.numel() < _LEAST_ROUGH_WEIGHTS or not _integers_pay():
+        return multiply(left, right)
+    product = left.new_empty(len(left), right.shape[1])
+    operands = (each.detach() if 1 in each.stride() else each.detach().contiguous() for each in (left, right))
+    _products.multiply(next(operands).numpy(), next(operands).numpy(), product.numpy())
+    return product
+
+
 def multiply_roughly(left: Any, right: Any) -> Any:
     """In bf16, as models are trained, on a CPU that has instructions for it. That is twice as fast."""
     if left.device.type != "cpu" or right.numel() < _LEAST_ROUGH_WEIGHTS or not _has_bf16():
-        return multiply(left, right)
+        return multiply_in_integers(left, right)
     padded = torch.zeros(-(-len(left) // _ROUGH_ROWS) * _ROUGH_ROWS, left.shape[1], dtype=torch.bfloat16)
     padded[: len(left)] = left.detach()
     return (padded @ right.detach().bfloat16())[: len(left)].float()
 
 
+def _capabilities() -> Mapping[str, Any]:
+    found: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return found
+
+
 @functools.cache
 def _has_bf16() -> bool:
-    capabilities: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return bool(capabilities.get("avx512_bf16") and torch.backends.mkldnn.is_available())
+    return bool(_capabilities().get("avx512_bf16") and torch.backends.mkldnn.is_available())
+
+
+@functools.cache
+def _integers_pay() -> bool:
+    return bool(_products.AVAILABLE and not _capabilities().get("avx512_f"))
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]

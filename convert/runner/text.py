@@ -1,9 +1,10 @@
 """Tokenizing: a text's records become chunks of token ids."""
 
+import contextlib
 import itertools
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ggufsmith.errors import SourceError, UnsupportedError, UsageError, reported
 from ggufsmith.model.loading import Model
 from ggufsmith.runner.chat_rendering import rendered_chat
 from ggufsmith.runner.options import DEFAULT_TOKENS, MIN_TOKENS, TextSource
+from ggufsmith.runner.texts import builtin
 from ggufsmith.runner.texts.records import Chat, Plain, Record
 from ggufsmith.runner.texts.sources import OpenText, open_text
 from ggufsmith.source.files import Files, MemoryFiles
@@ -48,7 +50,7 @@ def tokenizer_files_of(model: Model) -> Files:
 
 
 def load_tokens(
-    source: TextSource,
+    source: TextSource | None,
     files: Files,
     *,
     tokens: int | None,
@@ -56,32 +58,40 @@ def load_tokens(
     ctx: Context,
     default: int = DEFAULT_TOKENS,
     if_short: str = "",
+    with_builtin: bool = False,
 ) -> NDArray[np.int64]:
     """[chunks, context], cut as llama-imatrix cuts: end to end, each starting with BOS if the model has one.
 
     `tokens=None` takes `default`, or fewer from a shorter text. Fewer tokens than `context`
-    give one short chunk.
+    give one short chunk. Without a `source` the built-in text is used, and `with_builtin` mixes the two.
     """
     wanted = tokens or default
-    with closing(open_text(source, ctx)) as text:
+    with contextlib.nullcontext() if source is None else closing(open_text(source, ctx)) as text:
         tokenizer = load_tokenizer(files)
-        ids = token_ids(text, tokenizer, wanted, ctx)
+        ids = (
+            builtin_ids(builtin.calibration_records(), tokenizer, wanted) if with_builtin or not text else []
+        )
+        if text and ids:
+            share = max(wanted // 2, wanted - len(ids))
+            own = token_ids(text, tokenizer, share, ctx)[:share]
+            ids = _in_turns([own, ids[: wanted - len(own)]], context)
+        elif text:
+            ids = token_ids(text, tokenizer, wanted, ctx)
+    name = text.name if text else builtin.NAME
     starts_with_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
     if starts_with_bos and ids[:1] != [tokenizer.bos_token_id]:
         ids.insert(0, tokenizer.bos_token_id)
     if len(ids) < (tokens or MIN_TOKENS):
         fix = "give a longer text" + (" or ask for fewer tokens" if len(ids) >= MIN_TOKENS else "")
-        raise SourceError(
-            f"{text.name} has {len(ids):,} tokens, and {tokens or MIN_TOKENS:,} are needed; {fix}"
-        )
+        raise SourceError(f"{name} has {len(ids):,} tokens, and {tokens or MIN_TOKENS:,} are needed; {fix}")
 
     count = min(wanted, len(ids))
     context = min(context, count)
     chunks = np.array(ids[: count - count % context], np.int64).reshape(-1, context)
-    if count < wanted:
+    if count < wanted and text:
         advice = f", {if_short}" if if_short else f"; {wanted:,} or more would do better"
-        ctx.note(f"{Path(text.name).name} gives only {chunks.size:,} tokens{advice}")
-    elif chunks.size < wanted:
+        ctx.note(f"{Path(name).name} gives only {chunks.size:,} tokens{advice}")
+    elif chunks.size < count == wanted:
         ctx.note(f"{wanted:,} tokens were rounded down to {len(chunks)} chunks of {context}")
     if starts_with_bos:
         chunks[:, 0] = tokenizer.bos_token_id
@@ -132,6 +142,25 @@ def token_ids(text: OpenText, tokenizer: Any, wanted: int, ctx: Context) -> list
         if len(ids) >= wanted:
             break
     return ids
+
+
+def builtin_ids(records: Iterable[Record], tokenizer: Any, wanted: int) -> list[int]:
+    """The user did not choose these chats, so what a template makes of them is no cause for a message."""
+    ids: list[int] = []
+    for record in records:
+        if len(ids) >= wanted:
+            break
+        try:
+            ids += _record_ids(record, tokenizer, wanted, builtin.NAME, Context())
+        except SourceError:
+            assert isinstance(record, Chat)
+            ids += _first_ids(iter([record.as_text or ""]), tokenizer, wanted)
+    return ids
+
+
+def _in_turns(texts: list[list[int]], context: int) -> list[int]:
+    runs = [[ids[start : start + context] for start in range(0, len(ids), context)] for ids in texts]
+    return list(itertools.chain(*builtin.evenly_mixed(runs, [list(map(len, each)) for each in runs])))
 
 
 def _record_ids(record: Record, tokenizer: Any, wanted: int, name: str, ctx: Context) -> list[int]:

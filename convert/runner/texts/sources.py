@@ -86,7 +86,7 @@ def path_of(source: TextSource) -> Path:
     return Path(source if isinstance(source, str | os.PathLike) else "the given text")
 
 
-def files_of(source: TextSource) -> list[Path]:
+def files_of(source: TextSource | None) -> list[Path]:
     """Those that no output may replace."""
     if isinstance(source, str | os.PathLike):
         return (

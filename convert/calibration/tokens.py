@@ -1,0 +1,39 @@
+"""The tokens that calibration runs: how many a model needs, and from which texts."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.base.context import Context
+from ggufsmith.calibration.settings import CalibrationSettings
+from ggufsmith.model.loading import Model
+from ggufsmith.quant.tensor_names import is_routed, layer_of
+from ggufsmith.runner.text import load_tokens, tokenizer_files_of
+
+_LEAST, _MOST = 16384, 131072
+_STEP = 4096
+# Tokens for each column of a Hessian. An expert makes do with fewer, as it sees only its share of them.
+_PER_COLUMN, _PER_EXPERT_COLUMN = 42, 12
+
+
+def default_tokens(model: Model) -> int:
+    """Enough for the widest matrix, and for an expert that gets an even share of the text."""
+    sparsity = model.count("expert_count", 1) / max(1, model.count("expert_used_count", 1))
+    needs = [
+        view.shape[-1] * (_PER_EXPERT_COLUMN * sparsity if is_routed(name) else _PER_COLUMN)
+        for name, view in model.tensors.items()
+        if len(view.shape) > 1 and layer_of(name) >= 0
+    ]
+    return min(max(round(max(needs, default=0) / _STEP) * _STEP, _LEAST), _MOST)
+
+
+def calibration_tokens(model: Model, settings: CalibrationSettings, ctx: Context) -> NDArray[np.int64]:
+    context = min(settings.context, model.count("context_length") or settings.context)
+    return load_tokens(
+        settings.text,
+        tokenizer_files_of(model),
+        tokens=settings.tokens,
+        context=context,
+        ctx=ctx,
+        default=default_tokens(model),
+        with_builtin=settings.with_builtin,
+    )

@@ -1,0 +1,6 @@
+import numpy as np
+from numpy.typing import NDArray
+
+AVAILABLE: int
+
+def multiply(left: NDArray[np.float32], right: NDArray[np.float32], out: NDArray[np.float32], /) -> None: ...
