@@ -170,7 +170,7 @@ def test_what_cannot_work_is_refused_before_any_layer_runs(source, text, tmp_pat
     with pytest.raises(ggufsmith.UsageError, match="CUDA devices"):
         convert(source, tmp_path / "a.gguf", text, device="cuda:99", progress=seen.append)
     monkeypatch.setattr(system, "available_memory", lambda: 1 << 20)
-    with pytest.raises(ggufsmith.OutputError, match="one layer with 128 tokens needs about"):
+    with pytest.raises(ggufsmith.OutputError, match="one layer needs about"):
         convert(source, tmp_path / "a.gguf", text, progress=seen.append)
     assert not seen
     assert not list(tmp_path.iterdir())
