@@ -53,7 +53,9 @@ def promised():
 
 
 def lacking(surface, wanted):
-    missing = {owner: parts - surface.get(owner, set()) for owner, parts in wanted.items()}
+    """An optional argument serves the programs that were written when it was required."""
+    offered = {owner: parts | {part.replace("?", "") for part in parts} for owner, parts in surface.items()}
+    missing = {owner: parts - offered.get(owner, set()) for owner, parts in wanted.items()}
     return {owner: parts for owner, parts in missing.items() if parts or owner not in surface}
 
 
