@@ -6,7 +6,6 @@ own inputs predict, so it is moved by a ridge regression before it is rounded.
 """
 
 import itertools
-import os
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from ggufsmith.runner.layer_stream import LayerStream, hidden_of
 # The matrices that add to the hidden state.
 _WRITERS = ("attn_output", "ssm_out", "ffn_down", "ffn_down_exps")
 # Attention and the feed-forward part predict much the same drift, so neither takes back all that it could.
-_SHARE = float(os.environ.get("SHARE", 0.6))
+_SHARE = 0.6
 
 
 class Drift:
