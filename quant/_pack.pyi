@@ -15,6 +15,13 @@ def pack(
 ) -> int: ...
 def unpack(path: str, blocks: NDArray[Any], type: int, floats: NDArray[Any], /) -> None: ...
 def compare(
-    path: str, floats: NDArray[Any], float_type: int, blocks: NDArray[Any], type: int, sums: NDArray[Any], /
+    path: str,
+    floats: NDArray[Any],
+    float_type: int,
+    blocks: NDArray[Any],
+    type: int,
+    sums: NDArray[Any],
+    shared: int,
+    /,
 ) -> None: ...
 def lay_out(scales: NDArray[Any], codes: NDArray[Any], blocks: NDArray[Any], type: int, /) -> None: ...

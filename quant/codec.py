@@ -125,21 +125,28 @@ def to_f32(a: NDArray[Any], out: NDArray[np.float32] | None = None) -> NDArray[n
     return out
 
 
-def compare(
-    blocks: NDArray[np.uint8], type: str, src: NDArray[Any], out: NDArray[np.float32] | None = None
-) -> NDArray[np.float32]:
+def compare(blocks: NDArray[np.uint8], type: str, src: NDArray[Any]) -> NDArray[np.float32]:
     """How far the blocks are from the matrix `src`, in one pass that for most types stores no decoded copy.
 
     The result is [3, rows, cols / 32]. For each run of 32 weights it has the sum of squared errors, the
     source's sum of squares, and the source's largest magnitude. A NaN or an infinity shows in the first.
+    """
+    return examine(blocks, type, src)[:3]
+
+
+def examine(blocks: NDArray[np.uint8], type: str, src: NDArray[Any], shared: int = 0) -> NDArray[np.float32]:
+    """As `compare`, with a fourth figure for each run: the sum of the errors times their weights.
+
+    If `shared`, 16 or 32, is how many weights share their levels, there is a fifth: the widest gap between
+    two of them that changed places in their order.
     """
     _check_pair(src, blocks, type)
     if src.shape[1] % 32:
         raise UsageError(f"rows of {src.shape[1]} values do not divide into runs of 32")
     if type not in _IN_PACK:
         blocks, type = unpack(blocks, type).view(np.uint8), "f32"
-    out = _output(out, (3, src.shape[0], src.shape[1] // 32))
-    _pack.compare(simd_path(), src, _float_id(src), blocks, _id(type), out)
+    out = np.empty((5 if shared else 4, src.shape[0], src.shape[1] // 32), np.float32)
+    _pack.compare(simd_path(), src, _float_id(src), blocks, _id(type), out, shared)
     return out
 
 

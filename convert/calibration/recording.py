@@ -78,5 +78,5 @@ def _measure(
         checksum = zlib.crc32(packed.data, checksum)
         for box, tile in slab.read(weights, stored, scratch):
             start, stop = (formats.row_bytes(type, column) for column in box[-1])
-            error += float(codec.compare(packed[:, start:stop], type, tile)[0].sum())
+            error += float(codec.compare(packed[:, start:stop], type, tile)[0].sum(dtype=np.float64))
     return checksum, error

@@ -22,6 +22,7 @@ from ggufsmith.planning.planner import plan_work
 from ggufsmith.planning.plans import Plan, Result
 from ggufsmith.planning.size_target import fit_to_target
 from ggufsmith.planning.tensor_types import choose_types, recipe_text
+from ggufsmith.planning.ternary import note_if_not_ternary
 from ggufsmith.quant import codec
 from ggufsmith.runner.texts.sources import files_of, require_text
 from ggufsmith.source import local
@@ -90,6 +91,8 @@ def choose_outputs(
         )
         for name, _, _ in asked
     ]
+    for choice in choices:
+        note_if_not_ternary(model, choice.types, ctx)
     labels = [
         f"{choice.label}-{word}" if len(limits) > 1 else choice.label
         for choice, (_, word, _) in zip(choices, asked, strict=True)

@@ -39,6 +39,13 @@ def source_logits(model: Model, ids: list[int], ctx: Context, *, as_saved: bool)
     return result
 
 
+def streamed_logits(model: Model, ids: list[int], threads: int) -> NDArray[np.float32]:
+    """On the weights that `model` holds, whatever its checkpoint's are."""
+    with _quietly(), torch.no_grad():
+        result: NDArray[np.float32] = _streamed(model, ids, threads)[0].float().numpy()
+    return result
+
+
 def _loaded_by_transformers(model: Model) -> Any:
     checkpoint = model.checkpoint
     if checkpoint is None or checkpoint.folder is None or checkpoint.config.get("quantization_config"):

@@ -26,12 +26,12 @@ int main(void) {
     if (!neon_kernels.block_size(r->type, &weights, &bytes)) return 1;
 
     const size_t row_size = r->cols / weights * bytes, count = r->rows * r->cols;
-    const size_t sum_count = r->cols % 32 ? 0 : 3 * count / 32;
+    const size_t sum_count = r->cols % 32 ? 0 : 5 * count / 32;
     const Blocks to = {calloc(r->rows, row_size), r->type, row_size};
     float *decoded = calloc(count + sum_count, sizeof(float));
     const int64_t faults = neon_kernels.pack(&from, &to, importance, r->keep_grid);
     neon_kernels.unpack(&to, (char *)decoded, r->rows, r->cols, r->cols * sizeof(float));
-    if (sum_count) neon_kernels.compare(&from, &to, decoded + count);
+    if (sum_count) neon_kernels.compare(&from, &to, 16, decoded + count);
 
     fwrite(&faults, sizeof faults, 1, stdout);
     fwrite(to.data, row_size, r->rows, stdout);

@@ -33,7 +33,7 @@ def on_path(path, src, type, importance=None, keep_grid=False):
         return _emulated(src, type, importance, keep_grid)
     with mock.patch.dict(os.environ, {codec.SIMD_VARIABLE: path}):
         blocks = codec.pack(src, type, importance, keep_grid)
-        sums = None if src.shape[1] % 32 else codec.compare(blocks, type, src)
+        sums = None if src.shape[1] % 32 else codec.examine(blocks, type, src, 16)
         return Packed(blocks, codec.unpack(blocks, type), sums)
 
 
@@ -53,7 +53,7 @@ def _emulated(src, type, importance, keep_grid):
     return Packed(
         np.frombuffer(reply, np.uint8, size, 8).reshape(len(src), -1),
         floats[: src.size].reshape(src.shape),
-        None if src.shape[1] % 32 else floats[src.size :].reshape(3, len(src), -1),
+        None if src.shape[1] % 32 else floats[src.size :].reshape(5, len(src), -1),
     )
 
 

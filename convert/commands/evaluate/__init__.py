@@ -3,20 +3,19 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.archs.view import Source
 from ggufsmith.base import extras
 from ggufsmith.base.context import Context, RunOptions
 from ggufsmith.base.options import PathLike, taking
 from ggufsmith.base.wording import listed
 from ggufsmith.commands.evaluate.model_files import open_models
 from ggufsmith.commands.evaluate.scores import Evaluation, Measurement, Score
-from ggufsmith.commands.verify import load_like, paired
+from ggufsmith.commands.verify import load_like, paired, with_weights_of
 from ggufsmith.commands.verify.hyperparameters import check_hyperparameters
 from ggufsmith.commands.verify.tokens import check_vocabulary
 from ggufsmith.errors import SourceError, UsageError
@@ -98,11 +97,7 @@ def _as_model(file: GgufFile, source: Model, ctx: Context) -> Model:
     token_check = check_vocabulary(file.metadata, source.metadata, ctx.muted(), exact_pre=False)[0]
     for problem in token_check.problems:
         ctx.note(f"{name} is scored on the source's tokens, although {problem}.")
-    tensors = {
-        pair.name: Source(pair.name, file.tensors[pair.name].shape).reshape(*pair.view.shape)
-        for pair in pairs
-    }
-    return replace(source, tensors=tensors, stored=file.tensors)
+    return with_weights_of(file, source, pairs)
 
 
 def _chunks(

@@ -1,5 +1,6 @@
 """Is a GGUF file still its source?"""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from gguf import TokenType
 
 from ggufsmith.archs.config_recovery import significant_axes
-from ggufsmith.archs.view import View
+from ggufsmith.archs.view import Source, View
 from ggufsmith.base.context import Context, RunOptions
 from ggufsmith.base.options import PathLike, taking
 from ggufsmith.commands.verify.bounds import Rounding, rounding_of
@@ -18,8 +19,11 @@ from ggufsmith.commands.verify.matrices import Pair, WeightComparison
 from ggufsmith.commands.verify.tokens import check_vocabulary
 from ggufsmith.commands.verify.verdict import Check, TensorCheck, Verification
 from ggufsmith.errors import UnsupportedError
+from ggufsmith.gguf_io.solved_record import Entry, read_record
 from ggufsmith.model import sharding
 from ggufsmith.model.loading import Model, ModelOptions, load_model
+from ggufsmith.planning.ternary import TERNARY_ERROR, ternary_warning
+from ggufsmith.quant.formats import FORMATS
 from ggufsmith.quant.tensor_names import EMBEDDING, HEAD
 from ggufsmith.source.checkpoint import SourceOptions
 from ggufsmith.source.gguf_file import GgufFile, open_gguf
@@ -54,7 +58,9 @@ def verify(request: VerifyRequest) -> Verification:
     checks = []
     if request.logits and opened.architecture == model.architecture:
         as_saved = request.config is None and request.lora is None
-        checks = check_logits(opened, model, request.prompt, ctx, as_saved=as_saved)
+        pairs, misfits = paired(opened, model.tensors)
+        decoded = None if misfits else with_weights_of(opened, model, pairs)
+        checks = check_logits(opened, model, decoded, request.prompt, ctx, as_saved=as_saved)
         if not all(check.ok for check in checks):
             # The conversion's warnings name the known limits of llama.cpp.
             ctx.note(*warnings)
@@ -85,11 +91,13 @@ def verify_model(
         checks.append(
             Check(name="tensors", summary=f"{len(model.tensors)} names and shapes", problems=problems)
         )
-        rounding = rounding_of(opened.metadata)
-        tensors, faults = WeightComparison(model.stored, rounding, ctx).run(pairs)
-        checks.append(
-            Check(name="weights", summary=_summary(pairs, tensors, rounding), problems=tuple(faults))
-        )
+        tensors, faults = WeightComparison(model.stored, ctx).run(pairs)
+        lost = [
+            each for each in tensors if each.ok and FORMATS[each.type].ternary and each.error > TERNARY_ERROR
+        ]
+        if lost:
+            ctx.note(ternary_warning(lost[0].type, max(each.error for each in lost)))
+        checks.append(Check(name="weights", summary=_summary(pairs, tensors), problems=tuple(faults)))
     elif (spare := opened.size - sum(header.data_offset for header in opened.headers)) > 0:
         problem = f"the file lists no tensors, yet {spare:,} bytes follow its header"
         checks.append(Check(name="tensors", summary="", problems=(problem,)))
@@ -146,7 +154,7 @@ def paired(opened: GgufFile, views: Mapping[str, View]) -> tuple[list[Pair], tup
     if HEAD in opened.tensors and HEAD not in views and EMBEDDING in views:
         # A tied head may be stored twice.
         views = {**views, HEAD: views[EMBEDDING]}
-    pairs = []
+    pairs, record = [], read_record(opened.metadata, opened.paths[0])
     problems = [f"{name} is missing from the file" for name in views if name not in opened.tensors]
     for name, tensor in opened.tensors.items():
         view = views.get(name)
@@ -155,14 +163,32 @@ def paired(opened: GgufFile, views: Mapping[str, View]) -> tuple[list[Pair], tup
         elif significant_axes(tensor.shape) != significant_axes(view.shape):
             problems.append(f"{name} has the shape {list(tensor.shape)}, not {list(view.shape)}")
         else:
-            pairs.append(Pair(name, tensor, view))
+            pairs.append(Pair(name, tensor, view, *_rounding(opened, name, record.get(name))))
     return pairs, tuple(problems)
 
 
-def _summary(pairs: list[Pair], tensors: list[TensorCheck], rounding: Rounding) -> str:
+def with_weights_of(opened: GgufFile, source: Model, pairs: list[Pair]) -> Model:
+    tensors = {pair.name: Source(pair.name, pair.tensor.shape).reshape(*pair.view.shape) for pair in pairs}
+    return replace(source, tensors=tensors, stored=opened.tensors)
+
+
+def _rounding(opened: GgufFile, name: str, entry: Entry | None) -> tuple[Rounding, Entry | None]:
+    tensor = opened.tensors[name]
+    if entry and entry.type == tensor.type and len(entry.errors) == math.prod(tensor.shape[:-2]):
+        return Rounding.RECORDED, entry
+    # Calibration leaves some tensors to plain rounding, always including an embedding that is not the head.
+    plain = entry.type is None if entry else name == EMBEDDING and HEAD in opened.tensors
+    return rounding_of(opened.metadata, calibrated=not plain), None
+
+
+def _summary(pairs: list[Pair], tensors: list[TensorCheck]) -> str:
     matrices = sum(len(pair.tallies) for pair in pairs)
     worst = max(tensors, key=lambda tensor: tensor.error, default=None)
     if worst is None or worst.error == 0:
         return f"{matrices:,} matrices and vectors, all exact"
-    bound = "" if rounding is Rounding.NEAREST else f" (bounds for {rounding.value} rounding)"
+    roundings = {pair.rounding for pair in pairs}
+    wider = [each.value for each in (Rounding.ERROR_FEEDBACK, Rounding.IMPORTANCE) if each in roundings]
+    bound = f" (bounds for {wider[0]} rounding)" if wider else ""
+    if Rounding.RECORDED in roundings:
+        bound += " (held to the record of its error-feedback rounding)"
     return f"{matrices:,} matrices and vectors, relative error up to {worst.error:.3g} in {worst.type}{bound}"

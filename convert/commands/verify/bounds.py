@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ggufsmith.gguf_io import keys
 from ggufsmith.gguf_io.header import MetaValue
-from ggufsmith.quant.formats import F16_GRAIN, FORMATS, Levels
+from ggufsmith.quant.formats import F16_GRAIN, FORMATS, Format, Levels
 
 Sums = NDArray[Any]
 
@@ -28,11 +28,14 @@ class Rounding(enum.Enum):
     NEAREST = "nearest"
     IMPORTANCE = "importance"
     ERROR_FEEDBACK = keys.ERROR_FEEDBACK
+    # By error feedback, with a record of the result that stands in for every bound.
+    RECORDED = "recorded"
 
 
-def rounding_of(metadata: Mapping[str, MetaValue]) -> Rounding:
+def rounding_of(metadata: Mapping[str, MetaValue], *, calibrated: bool) -> Rounding:
+    """For a tensor of this file. `calibrated` is whether a calibration would have solved it."""
     stated = metadata.get(keys.ROUNDING)
-    if isinstance(stated, str) and stated == Rounding.ERROR_FEEDBACK.value:
+    if calibrated and isinstance(stated, str) and stated == Rounding.ERROR_FEEDBACK.value:
         return Rounding.ERROR_FEEDBACK
     weighted = any(key.startswith("quantize.imatrix.") for key in metadata)
     return Rounding.IMPORTANCE if weighted else Rounding.NEAREST
@@ -67,15 +70,38 @@ OWN_ENCODING_MARGIN = 1.1
 # Error feedback and codebook types keep no order and no bound on one block, so there a run is wrong only if
 # its squared error is this many times the energy of itself and of an average run together.
 WILD_RUN = 4.0
+# Or this many times their expected error, which is the lower limit from 6 bits up.
+WILD_RUN_ERRORS = 24.0**2
+_UNIFORM_ERROR = Limit(12**-0.5, 0.7)
+# q4_0's squared error on Gaussian weights, which is the unit of `Format.gaussian_error`.
+_Q4_0_ERROR = 0.0074
+# `Levels.reach` for the types that have no levels.
+_CODEBOOK_REACH = 512
+# The most that a codebook's RMS error in a matrix may be over the expected one.
+_CODEBOOK_MARGIN = 1.7
+
+
+def expected_error(entry: Format, peak_squares: Sums, energy: Sums) -> Sums:
+    """About the squared error that plain rounding leaves."""
+    if entry.levels is not None:
+        return _UNIFORM_ERROR.of(entry.levels, peak_squares, energy)
+    if math.isfinite(entry.gaussian_error):
+        return energy * (entry.gaussian_error * _Q4_0_ERROR)
+    # No code of Gaussian weights has a relative error under 2 ** -bits, and ggml's have about 1.8 times that.
+    return energy * min(0.7, 1.8 * math.pow(2, -entry.bits_per_weight)) ** 2
+
+
+def grain(entry: Format) -> float:
+    """How far a weight may be off because its scale is too small for f16 to hold precisely."""
+    return (_CODEBOOK_REACH if entry.levels is None else entry.levels.reach) * F16_GRAIN
 
 
 def block_limit(levels: Levels, weighted: bool, peak_squares: Sums, energy: Sums, size: int) -> Sums:
     """The squared error allowed to blocks of `size` weights that kept their order."""
-    # A tiny scale is one that f16 cannot hold precisely.
-    grain = size * (levels.reach * F16_GRAIN) ** 2
+    slack = size * (levels.reach * F16_GRAIN) ** 2
     if weighted:
-        return grain + energy * _WEIGHTED_BLOCK_SHARE[levels.even] ** 2
-    return grain + _ORDERED_BLOCK.of(levels, peak_squares, energy)
+        return slack + energy * _WEIGHTED_BLOCK_SHARE[levels.even] ** 2
+    return slack + _ORDERED_BLOCK.of(levels, peak_squares, energy)
 
 
 def matrix_limit(type: str, rounding: Rounding, peak_squares: float, energy: float) -> float:
@@ -84,8 +110,8 @@ def matrix_limit(type: str, rounding: Rounding, peak_squares: float, energy: flo
     if entry.float_error or entry.ternary:
         return math.inf  # the check of each block is already as tight as it can be
     if entry.levels is None:
-        # No code of Gaussian weights has a relative error under 2 ** -bits, and ggml's have about twice that.
-        return energy * min(0.95, 3 * math.pow(2, -entry.bits_per_weight)) ** 2
+        expected = float(expected_error(entry, np.array(peak_squares), np.array(energy)))
+        return min(0.95**2 * energy, _CODEBOOK_MARGIN**2 * expected)
     limit = _FEEDBACK_MATRIX if rounding is Rounding.ERROR_FEEDBACK else _MATRIX
     allowed = float(limit.of(entry.levels, np.array(peak_squares), np.array(energy)))
     if rounding is not Rounding.NEAREST and entry.uses_importance:

@@ -6,6 +6,7 @@ position: one token that a router sends elsewhere proves nothing.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,8 @@ _MAX_PROMPT_BYTES = 2000
 # The error allowed to a file whose narrowest matrix has at least this many bits a weight.
 _BOUNDS = ((32, 1e-4), (16, 2e-3), (8, 3e-2), (4, 0.8))
 _PROVING_BITS = 8
+# llama.cpp rounds the activations to 8 bits before each product with a quantized matrix.
+_DECODED_BOUND = 5e-2
 
 
 def require_llama_cpp(opened: GgufFile, prompt: str | None) -> None:
@@ -53,9 +56,10 @@ def require_llama_cpp(opened: GgufFile, prompt: str | None) -> None:
 
 
 def check_logits(
-    opened: GgufFile, model: Model, prompt: str | None, ctx: Context, *, as_saved: bool
+    opened: GgufFile, model: Model, decoded: Model | None, prompt: str | None, ctx: Context, *, as_saved: bool
 ) -> list[Check]:
-    from ggufsmith.runner.source_logits import source_logits
+    """`decoded` is the source with the file's weights, if they fit it."""
+    from ggufsmith.runner.source_logits import source_logits, streamed_logits
 
     text = PROMPT if prompt is None else _as_text(prompt)
     ctx.report("Comparing logits", 0, 2, "runs")
@@ -77,7 +81,10 @@ def check_logits(
     reference = source_logits(model, ids, ctx, as_saved=as_saved)
     ctx.report("Comparing logits", 2, 2, "runs")
     # A file may lack the rows that only pad the source's head.
-    checks.append(_check_values(logits, reference[:, : logits.shape[1]], _narrowest_bits(opened), ctx))
+    checks.append(_check_values(logits, reference[:, : logits.shape[1]], bits := _narrowest_bits(opened)))
+    if bits < _PROVING_BITS and decoded is not None:
+        reference = streamed_logits(decoded, ids, ctx.thread_count)
+        checks.append(_check_decoded(logits, reference[:, : logits.shape[1]]))
     return checks
 
 
@@ -118,22 +125,29 @@ def _narrowest_bits(opened: GgufFile) -> float:
     return min(formats.FORMATS[tensor.type].bits_per_weight for tensor in opened.tensors.values())
 
 
-def _check_values(
-    logits: NDArray[np.float32], reference: NDArray[np.float32], bits: float, ctx: Context
+def _check_values(logits: NDArray[np.float32], reference: NDArray[np.float32], bits: float) -> Check:
+    bound = next((bound for least, bound in _BOUNDS if bits >= least), math.inf)
+    check = _compared("logits", logits, reference, bound, f"{bits:.3g} bits a weight allow")
+    if bits < _PROVING_BITS and check.ok:
+        return replace(check, summary=f"{check.summary}; at {bits:.3g} bits this proves little")
+    return check
+
+
+def _check_decoded(logits: NDArray[np.float32], reference: NDArray[np.float32]) -> Check:
+    """Both ran the file's own weights, so their rounding hides nothing."""
+    return _compared("decoded logits", logits, reference, _DECODED_BOUND, "the same weights allow")
+
+
+def _compared(
+    name: str, logits: NDArray[np.float32], reference: NDArray[np.float32], bound: float, allowing: str
 ) -> Check:
     with np.errstate(all="ignore"):
         errors = (logits - reference).var(axis=1, dtype=np.float64) / reference.var(axis=1)
     if not np.isfinite(errors).all():
         culprit = "transformers" if np.isfinite(logits).all() else "llama.cpp"
-        return Check(name="logits", summary="", problems=(f"{culprit} gives logits that are not finite",))
+        return Check(name=name, summary="", problems=(f"{culprit} gives logits that are not finite",))
     error = float(np.quantile(errors, 0.75))
-    bound = next((bound for least, bound in _BOUNDS if bits >= least), math.inf)
-    if bits < _PROVING_BITS:
-        ctx.note(
-            f"At {bits:.3g} bits a weight, rounding moves the logits more than most faults would. "
-            "To prove a conversion by its logits, verify an f32 or bf16 file of the same source."
-        )
     agreement = np.mean(logits.argmax(axis=1) == reference.argmax(axis=1))
     summary = f"error {error:.2g} (worst position {errors.max():.2g}), same top token at {agreement:.0%}"
-    problem = f"the logits' error is {error:.2g}, and {bits:.3g} bits a weight allow {bound:.2g}"
-    return Check(name="logits", summary=summary, problems=() if error <= bound else (problem,))
+    problem = f"the {name}' error is {error:.2g}, and {allowing} {bound:.2g}"
+    return Check(name=name, summary=summary, problems=() if error <= bound else (problem,))

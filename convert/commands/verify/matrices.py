@@ -13,11 +13,14 @@ from ggufsmith.archs.view import View
 from ggufsmith.base import parallel
 from ggufsmith.base.context import Context
 from ggufsmith.base.scratch import Scratch
-from ggufsmith.commands.verify import blocks, bounds
+from ggufsmith.base.wording import listed
+from ggufsmith.commands.verify import blocks, bounds, calibrated, slopes
 from ggufsmith.commands.verify.blocks import Tally
 from ggufsmith.commands.verify.bounds import Rounding
+from ggufsmith.commands.verify.slopes import Totals
 from ggufsmith.commands.verify.verdict import TensorCheck
 from ggufsmith.errors import naming
+from ggufsmith.gguf_io.solved_record import Entry
 from ggufsmith.quant import codec, formats
 from ggufsmith.quant.tensor_names import is_routed
 from ggufsmith.source import view_reading
@@ -27,6 +30,8 @@ from ggufsmith.source.tiles import Panel, slabs
 
 _DESCRIBED_MATRICES = 3
 _PROBE_ROWS, _PROBE_COLUMNS = 4, 64
+_UNRELATED_SLOPE = 0.25
+_OTHER_SOURCE = "so it was made from another source, or with another --lora"
 
 
 @dataclass
@@ -36,7 +41,12 @@ class Pair:
     name: str
     tensor: GgufTensor
     view: View
+    rounding: Rounding
+    # What calibration recorded of it, if the rounding is RECORDED.
+    entry: Entry | None = None
     tallies: list[Tally] = field(init=False)
+    # What is wrong with a matrix, for those that fail.
+    faults: dict[int, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.tallies = [Tally() for _ in range(math.prod(self.view.shape[:-2]))]
@@ -46,12 +56,12 @@ class Pair:
 
 
 class WeightComparison:
-    def __init__(self, stored: Mapping[str, Stored], rounding: Rounding, ctx: Context) -> None:
+    def __init__(self, stored: Mapping[str, Stored], ctx: Context) -> None:
         self._stored = stored
-        self._rounding = rounding
         self._ctx = ctx
         self._lock = threading.Lock()
         self._done = 0
+        self._slightly_off: dict[str, None] = {}
 
     def run(self, pairs: list[Pair]) -> tuple[list[TensorCheck], list[str]]:
         """A verdict on each tensor, and what is wrong with those that fail."""
@@ -66,12 +76,18 @@ class WeightComparison:
         checks, problems = [], []
         for pair in pairs:
             with np.errstate(all="ignore"):
-                failed = self._failed_matrices(pair)
+                self._judge(pair)
+                failed = sorted(pair.faults)
                 problems += [self._describe(pair, matrix) for matrix in failed[:_DESCRIBED_MATRICES]]
             if len(failed) > _DESCRIBED_MATRICES:
                 problems[-1] += f" ({len(failed)} of its {len(pair.tallies)} matrices fail)"
             error = max(map(_relative_error, pair.tallies))
             checks.append(TensorCheck(name=pair.name, type=pair.tensor.type, error=error, ok=not failed))
+        if self._slightly_off:
+            self._ctx.note(
+                f"The source's {listed(list(self._slightly_off))} differ from what was calibrated, though by "
+                "no more than saving them in bf16 would explain."
+            )
         return checks, problems
 
     def _compare(self, item: tuple[Pair, Panel], scratch: Scratch) -> None:
@@ -90,46 +106,106 @@ class WeightComparison:
                     found = blocks.compare_planes(values, scales, source)
                 else:
                     band = slice(formats.row_bytes(tensor.type, start), formats.row_bytes(tensor.type, stop))
-                    found = blocks.compare_blocks(packed[:, band], tensor.type, source, self._rounding)
+                    found = blocks.compare_blocks(packed[:, band], tensor.type, source, pair.rounding)
             tally.add(found, box[-2][0] if len(box) > 1 else 0, start)
+        if len(slab.box) > 1 and slab.box[-2][0] == 0:
+            with np.errstate(all="ignore"):
+                self._check_calibrated(pair, slab)
         with self._lock:
             pair.tallies[slab.matrix].add(tally)
             self._done += tensor.nbytes * height // math.prod(pair.view.shape[:-1])
 
-    def _failed_matrices(self, pair: Pair) -> list[int]:
-        failed = {matrix for matrix, tally in enumerate(pair.tallies) if tally.bad_blocks}
-        errors = {
-            matrix: tally.error
-            for matrix, tally in enumerate(pair.tallies)
-            if matrix not in failed and not tally.error <= self._allowed(pair.tensor.type, tally)
-        }
-        if errors:
-            own = self._own_errors(pair, set(errors))
-            margin = bounds.OWN_ENCODING_MARGIN**2
-            failed.update(matrix for matrix, error in errors.items() if not error <= margin * own[matrix])
-        return sorted(failed)
+    def _check_calibrated(self, pair: Pair, first: Panel) -> None:
+        """The checks that take a matrix as one piece. They run with its first slab."""
+        tensor, (height, width), start = pair.tensor, pair.view.shape[-2:], first.rows[0]
+        entry = formats.FORMATS[tensor.type]
+        if pair.entry is not None:
+            if calibrated.checksum(tensor, start, start + height) != pair.entry.checksums[first.matrix]:
+                pair.faults[first.matrix] = "its bytes are not those that calibration wrote"
+        elif pair.rounding is Rounding.ERROR_FEEDBACK and entry.grid and height >= calibrated.LEAST_ROWS:
+            rows = min(height, calibrated.MOST_ROWS)
+            source = view_reading.read(pair.view, self._stored, (*first.box[:-2], (0, rows), (0, width)))
+            packed = tensor.read_blocks(start, start + rows, Scratch())
+            ratio = calibrated.calmest_error(
+                packed, tensor.type, source.reshape(rows, width), coupled=not is_routed(pair.name)
+            )
+            if ratio > calibrated.CALMEST_LIMIT and width > bounds.RUN:
+                pair.faults[first.matrix] = (
+                    f"its best columns have {ratio:.3g} times plain rounding's error, {_OTHER_SOURCE}"
+                )
 
-    def _allowed(self, type: str, tally: Tally) -> float:
-        return bounds.matrix_limit(type, self._rounding, tally.peak_squares, tally.energy)
+    def _judge(self, pair: Pair) -> None:
+        type, entry = pair.tensor.type, formats.FORMATS[pair.tensor.type]
+        found = Totals(*np.transpose([tally.sums for tally in pair.tallies]))
+        if pair.entry is not None:
+            self._judge_by_record(pair, pair.entry)
+            # A record vouches for whatever was solved, but no solver's work is unrelated to its source.
+            allowed, askew = (
+                np.where(found.slope < _UNRELATED_SLOPE, 0, np.inf),
+                np.zeros(len(pair.tallies), bool),
+            )
+        else:
+            self._judge_parts(pair)
+            sums = zip(found.peak_squares, found.energy, strict=True)
+            allowed = np.array([bounds.matrix_limit(type, pair.rounding, *each) for each in sums])
+            askew = slopes.is_askew(found, entry, pair.rounding, whole_matrix=True) & (entry.block > 1)
+            askew &= not entry.ternary
+        too_far = ~(found.error <= allowed)
+        for matrix in set(np.flatnonzero(too_far | askew).tolist()) - pair.faults.keys():
+            own = self._own_totals(pair, matrix)
+            if askew[matrix] and not slopes.is_askew(
+                own, entry, pair.rounding, whole_matrix=True, leeway=0.5
+            ):
+                pair.faults[matrix] = f"its weights are {found.slope[matrix]:.3g} times the source's"
+            elif too_far[matrix] and not found.error[matrix] <= bounds.OWN_ENCODING_MARGIN**2 * own.error:
+                share = math.sqrt(allowed[matrix] / (found.energy[matrix] or 1))
+                pair.faults[matrix] = (
+                    f"{type} allows an error of {share:.3g}" if share else "it is not the source's"
+                )
 
-    def _own_errors(self, pair: Pair, matrices: set[int]) -> dict[int, float]:
-        """What our own encoder loses on these matrices, for weights that suit their type badly."""
-        errors = dict.fromkeys(matrices, 0.0)
+    def _judge_parts(self, pair: Pair) -> None:
+        for matrix, tally in enumerate(pair.tallies):
+            if tally.first_bad is not None:
+                count = "1 block is" if tally.bad_blocks == 1 else f"{tally.bad_blocks:,} blocks are"
+                fault, place = f"{count} off by more than {pair.tensor.type} allows", tally.first_bad
+            elif tally.first_bad_row is not None:
+                count = "1 row does" if tally.bad_rows == 1 else f"{tally.bad_rows:,} rows do"
+                fault, place = f"{count} not follow the source's", tally.first_bad_row
+            else:
+                continue
+            pair.faults[matrix] = f"{fault}, from row {place.row}, column {place.column}"
 
-        def measure(item: tuple[int, view_reading.Box], scratch: Scratch) -> None:
-            matrix, box = item
+    def _judge_by_record(self, pair: Pair, entry: Entry) -> None:
+        for matrix, (tally, recorded) in enumerate(zip(pair.tallies, entry.errors.tolist(), strict=True)):
+            if matrix in pair.faults or calibrated.has_recorded_error(tally, recorded, calibrated.SUMMING):
+                continue
+            if tally.narrow_source and calibrated.has_recorded_error(tally, recorded, calibrated.SAVING):
+                self._slightly_off[pair.name] = None
+            else:
+                pair.faults[matrix] = (
+                    f"its bytes are whole, but its error is not the one recorded, {_OTHER_SOURCE}"
+                )
+
+    def _own_totals(self, pair: Pair, matrix: int) -> Totals:
+        """How our own encoder does on a matrix, whose weights may suit their type badly."""
+        total = np.zeros(len(Totals._fields))
+
+        def measure(box: view_reading.Box, scratch: Scratch) -> None:
             source = view_reading.read(pair.view, self._stored, box, scratch)
             with np.errstate(all="ignore"):
-                error = blocks.own_error(source.reshape(-1, source.shape[-1]), pair.tensor.type).sum()
-            with self._lock:
-                errors[matrix] += float(error)
+                own = blocks.own_sums(source.reshape(-1, source.shape[-1]), pair.tensor.type)
+                if own is not None:
+                    with self._lock:
+                        total[:] += np.sum(slopes.totals(own, own.shape[2]), axis=1)
 
-        boxes = ((slab.matrix, box) for slab in pair.slabs() if slab.matrix in errors for box in slab.tiles)
-        parallel.run(boxes, measure, self._ctx.threads)
-        return errors
+        # No encoder does worse than leaving the weights out.
+        if pair.tallies[matrix].error <= bounds.OWN_ENCODING_MARGIN**2 * pair.tallies[matrix].energy:
+            boxes = (box for slab in pair.slabs() if slab.matrix == matrix for box in slab.tiles)
+            parallel.run(boxes, measure, self._ctx.threads)
+        return Totals(*total)
 
     def _describe(self, pair: Pair, matrix: int) -> str:
-        tally, type = pair.tallies[matrix], pair.tensor.type
+        tally = pair.tallies[matrix]
         noun = "expert" if is_routed(pair.name) else "matrix"
         where = pair.name if len(pair.tallies) == 1 else f"{pair.name}, {noun} {matrix}"
         error = _relative_error(tally)
@@ -138,12 +214,7 @@ class WeightComparison:
         if not math.isfinite(tally.energy) and not math.isfinite(tally.error):
             return f"{where}: the source holds a NaN, an infinity or a value too large to compare"
         size = f"its relative error is {error:.3g}" if math.isfinite(error) else "it holds an absurd value"
-        if tally.first_bad is None:
-            allowed = math.sqrt(self._allowed(type, tally) / (tally.energy or 1))
-            return f"{where}: {size}, and {type} allows {allowed:.3g}"
-        count = "1 block is" if tally.bad_blocks == 1 else f"{tally.bad_blocks:,} blocks are"
-        row, column = tally.first_bad
-        return f"{where}: {count} off by more than {type} allows, from row {row}, column {column}; {size}"
+        return f"{where}: {pair.faults[matrix]}; {size}"
 
     def _lookalike(self, pair: Pair, matrix: int) -> int | None:
         """Another matrix of the source whose corner this one's matches."""

@@ -59,8 +59,8 @@ KERNEL void unpack_matrix(const Blocks *from, char *to, ptrdiff_t rows, ptrdiff_
     }
 }
 
-KERNEL void compare_matrix(const Matrix *source, const Blocks *blocks, float *sums) {
-    compare_with(&CODECS[blocks->type], *source, blocks, sums);
+KERNEL void compare_matrix(const Matrix *source, const Blocks *blocks, int shared, float *sums) {
+    compare_with(&CODECS[blocks->type], *source, blocks, shared, sums);
 }
 
 KERNEL int lay_out_blocks(int type, const char *scales, const uint8_t *codes, ptrdiff_t count, uint8_t *to) {

@@ -115,8 +115,9 @@ static PyObject *compare(PyObject *module, PyObject *args) {
     (void)module;
     const char *path;
     PyObject *floats, *packed, *sums;
-    int float_type, type;
-    if (!PyArg_ParseTuple(args, "sOiOiO", &path, &floats, &float_type, &packed, &type, &sums)) return NULL;
+    int float_type, type, shared;
+    if (!PyArg_ParseTuple(args, "sOiOiOi", &path, &floats, &float_type, &packed, &type, &sums, &shared))
+        return NULL;
     const Kernels *kernels = kernels_named(path);
     Held held = {.count = 0};
     Matrix source;
@@ -126,13 +127,13 @@ static PyObject *compare(PyObject *module, PyObject *args) {
         return release(&held, NULL);
     }
     const Py_buffer *view = hold(&held, sums, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE, 3, sizeof(float));
-    if (!view || !require(source.cols % 32 == 0 && view->shape[0] == 3 && view->shape[1] == source.rows &&
-                              view->shape[2] == source.cols / 32,
-                          "need three sums for each 32 weights")) {
+    if (!view || !require(source.cols % 32 == 0 && view->shape[0] == sums_for(shared) &&
+                              view->shape[1] == source.rows && view->shape[2] == source.cols / 32,
+                          "need room for the sums for each 32 weights")) {
         return release(&held, NULL);
     }
     Py_BEGIN_ALLOW_THREADS
-    kernels->compare(&source, &blocks, view->buf);
+    kernels->compare(&source, &blocks, shared, view->buf);
     Py_END_ALLOW_THREADS
     return release(&held, Py_NewRef(Py_None));
 }

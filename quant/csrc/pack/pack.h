@@ -24,6 +24,8 @@ typedef struct {
     ptrdiff_t row_stride;
 } Blocks;
 
+static inline int sums_for(int shared) { return shared ? 5 : 4; }
+
 typedef struct {
     const char *name;
     /* Gives the weights and bytes in a block, or returns 0 for a type that has no kernels. */
@@ -32,9 +34,8 @@ typedef struct {
     int (*pack)(const Matrix *from, const Blocks *to, const float *importance, int keep_grid);
     /* `to` is f32 with contiguous rows. */
     void (*unpack)(const Blocks *from, char *to, ptrdiff_t rows, ptrdiff_t cols, ptrdiff_t row_stride);
-    /* `sums` is [3][rows][cols / 32]: the squared error, the source's sum of squares, its largest magnitude.
-     */
-    void (*compare)(const Matrix *source, const Blocks *blocks, float *sums);
+    /* `sums` is [sums_for(shared)][rows][cols / 32], as `codec.examine` describes them. */
+    void (*compare)(const Matrix *source, const Blocks *blocks, int shared, float *sums);
     /* From a SuperScales for each block and a code for each weight. Returns 0 for a type that has no `put`. */
     int (*lay_out)(int type, const char *scales, const uint8_t *codes, ptrdiff_t count, uint8_t *to);
 } Kernels;

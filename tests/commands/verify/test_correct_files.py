@@ -60,7 +60,7 @@ def test_each_recipes_file_is_verified_restored_and_inspected(tmp_path, family, 
     )
     (planned,) = ggufsmith.convert(source, tmp_path / "m.gguf", recipe).files
     result = assert_passes(planned.path, source)
-    assert result.notes == ()
+    assert ["gibberish" in note for note in result.notes] == [True] * recipe.startswith("tq")
     assert max(tensor.error for tensor in result.tensors) <= loss_of(recipe)
 
     original = tensors_in(source)

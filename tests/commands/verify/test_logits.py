@@ -58,6 +58,16 @@ def test_faults_show_in_the_engine(tmp_path, changes, expected):
     assert verdicts(result) == expected
 
 
+@pytest.mark.parametrize("outtype", ["q2_k", "q4_0"])
+def test_below_8_bits_the_files_own_weights_show_what_rounding_hides(tmp_path, outtype):
+    path, source = converted("qwen3_moe", outtype, wide=True)
+    *_, loose, tight = ggufsmith.verify(path, source, logits=True).checks
+    assert loose.ok and "proves little" in loose.summary
+    assert tight.ok and tight.name == "decoded logits"
+    wrong = damage.rewritten(path, tmp_path / "m.gguf", {"qwen3moe.attention.layer_norm_rms_epsilon": 1.0})
+    assert not ggufsmith.verify(wrong, source, logits=True).checks[-1].ok
+
+
 def test_without_llama_cpp_it_says_how_to_get_it(monkeypatch, tmp_path):
     monkeypatch.delenv("GGUFSMITH_LLAMA_BIN", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
