@@ -7,8 +7,11 @@ from transformers import AutoConfig
 import ggufsmith
 from ggufsmith.archs import registry
 from ggufsmith.archs.declaration import declare
+from ggufsmith.base.context import Context
 from ggufsmith.errors import UnsupportedError
+from ggufsmith.runner.source_logits import source_logits
 from support import llama, matching, tiny
+from support.opening import load_model
 from support.tiny_configs import CONFIGS, NARROW, yarn
 
 LLAMA3 = {
@@ -83,6 +86,8 @@ def test_converts_and_restores(family, overrides, tmp_path):
     ids, logits = llama.logits(path)
     expected = tiny.reference_logits(reference, ids)
     assert llama.logit_errors(logits, expected).max() < matching.tolerance(family)
+    streamed = source_logits(load_model(tmp_path / "source"), ids, Context(threads=1), as_saved=False)
+    assert llama.logit_errors(streamed, expected).max() < 1e-9
     ggufsmith.restore(path, tmp_path / "restored")
     assert (
         llama.logit_errors(tiny.reference_logits(tiny.load(tmp_path / "restored"), ids), expected).max()
