@@ -1,9 +1,10 @@
 """What an architecture is, and what comes of applying one to a checkpoint."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ggufsmith.archs import kinds
 from ggufsmith.archs.builder import Builder
@@ -23,6 +24,24 @@ FileKind = Literal["text", "embedding", "projector", "adapter", "draft"]
 MAIN_KINDS: tuple[FileKind, ...] = ("text", "embedding")
 # The `general.type` of the files that are not a "model". They have no vocabulary.
 GENERAL_TYPES: dict[FileKind, str] = {"projector": "mmproj", "adapter": "adapter"}
+
+
+class Companion(NamedTuple):
+    flag: str
+    # `llama-server -hf` finds the file by this start of its name.
+    prefix: str
+    part: str
+
+
+# The kinds that are made from the model's own checkpoint.
+COMPANIONS: dict[FileKind, Companion] = {
+    "projector": Companion("--mmproj", "mmproj-", "vision tower"),
+    "draft": Companion("--mtp", "mtp-", "multi-token-prediction layers"),
+}
+
+
+class NoSuchPart(SourceError):
+    """The checkpoint lacks the weights of a companion altogether, so `--companions` passes over it."""
 
 
 @dataclass(frozen=True)
@@ -167,11 +186,19 @@ def declare(
     fuse_gate_up: bool = False,
     mtp: bool = True,
     saved_by_mlx: bool = False,
+    has_projector: bool = False,
 ) -> Declared:
     """Maps a checkpoint, given by its config and tensor shapes, to GGUF keys and tensors.
 
     Without shapes, the checkpoint is taken to be in the published layout.
+    With `has_projector`, the tower that a text model leaves out is not lost.
     """
+    is_projector = architecture.file_kind == "projector"
+    if is_projector and shapes is not None and not any(map(re.compile(TOWERS).match, shapes)):
+        raise NoSuchPart(
+            "the checkpoint has no vision tower, so it gives no projector: it may have been saved as text "
+            "only. Leave out --mmproj, or take the projector from the model that this one was tuned from"
+        )
     reader, h = _read_config(architecture, config)
     if fuse_gate_up and not architecture.fuses_gate_up:
         reader.refusals.append(
@@ -182,7 +209,6 @@ def declare(
         raise UnsupportedError(*reader.refusals)
 
     keys = {key: value for setting in architecture.settings for key, value in setting.keys(h).items()}
-    is_projector = architecture.file_kind == "projector"
     usage = TensorUsage(shapes, architecture.body, is_tower=is_projector)
     m = Builder(usage, keys, fuse_gate_up=fuse_gate_up, mtp=mtp, saved_by_mlx=saved_by_mlx)
     if architecture.newer_build:
@@ -193,7 +219,7 @@ def declare(
         m.drop(f"(?!{TOWERS})", "the text model has a file of its own")
     else:
         why = "only the text model is converted, without its vision or audio tower"
-        m.drop(TOWERS, why, note=architecture.file_kind in MAIN_KINDS)
+        m.drop(TOWERS, why, note=architecture.file_kind in MAIN_KINDS and not has_projector)
 
     problems = m.usage.problems(architecture.name)
     problems += [

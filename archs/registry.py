@@ -10,7 +10,7 @@ from typing import Any
 
 from ggufsmith.archs import families
 from ggufsmith.archs.config import shown, text_model_config
-from ggufsmith.archs.declaration import MAIN_KINDS, Architecture, FileKind
+from ggufsmith.archs.declaration import COMPANIONS, MAIN_KINDS, Architecture, FileKind
 from ggufsmith.archs.traits import Tokenizer
 from ggufsmith.errors import SourceError, UnsupportedError
 
@@ -136,9 +136,11 @@ def find(config: Mapping[str, Any], file_kind: FileKind | None = None) -> Archit
     classes, model_types = _identity(config)
     if not others:
         raise UnsupportedError(_why_not(classes, model_types), *plug_in_failures())
+    advice = f"Ask for a kind that it gives: {', '.join(dict.fromkeys(others))}"
+    if file_kind in COMPANIONS:
+        advice = f"It has no {COMPANIONS[file_kind].part} that ggufsmith converts. {advice}"
     raise UnsupportedError(
-        f"config.json: {(classes or model_types)[0][:200]} gives no {file_kind or 'text'} file. "
-        f"Ask for a kind that it gives: {', '.join(dict.fromkeys(others))}",
+        f"config.json: {(classes or model_types)[0][:200]} gives no {file_kind or 'text'} file. {advice}",
         *plug_in_failures(),
     )
 

@@ -5,13 +5,10 @@ import argparse
 from ggufsmith.cli import console, reports, shared_flags
 from ggufsmith.errors import UnsupportedError, UsageError
 
-_NO_VISION = "ggufsmith converts text models only"
 _MISTRAL_FORMAT = "convert the model's Hugging Face files instead"
 _NOT_SUPPORTED = "no model that ggufsmith converts uses it"
 # llama.cpp's flags that we lack. Each is refused by name, since ignoring it would give another file.
 _LACKING = {
-    "--mmproj": _NO_VISION,
-    "--mtp": "a separate draft file is not written",
     "--mistral-format": _MISTRAL_FORMAT,
     "--disable-mistral-community-chat-template": _MISTRAL_FORMAT,
     "--sentence-transformers-dense-modules": "embedding models are not converted",
@@ -38,6 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--verify", action="store_true", help="compare the finished file with its source")
     add("--print-supported-models", action="store_true", help="list the architectures and stop")
     add("--no-mtp", "--no-nextn", dest="mtp", action="store_false", help="drop multi-token-prediction layers")
+
+    add = parser.add_argument_group("companion files").add_argument
+    add("--mmproj", action="store_true", help="write the vision projector instead of the model")
+    add("--mtp", dest="draft", action="store_true", help="write the multi-token-prediction draft instead")
+    add("--companions", action="store_true", help="write the model, its projector and its draft")
 
     shared_flags.add_source_arguments(parser)
     shared_flags.add_file_arguments(parser)

@@ -3,16 +3,19 @@
 from ggufsmith.cli import console
 from ggufsmith.planning.plans import Plan, PlannedTensor, Result, bits_per_weight
 
+_COMPANIONS = ("projector", "draft")
+
 
 def report(outcome: Plan, *, tensors: bool, verified: bool = False, exact: bool = True) -> None:
     """The notes are left out: they have been shown as they arose. `exact` is whether a plan's sizes are."""
     for file in outcome.files:
         if tensors and file.tensors:
             console.say(console.table(("tensor", "shape", "type", "bytes"), map(_row, file.tensors)))
-        summary = f"{outcome.architecture} {file.outtype}, {len(file.tensors)} tensors, "
+        what = file.kind if file.kind in _COMPANIONS else outcome.architecture
+        summary = f"{what} {file.outtype}, {len(file.tensors)} tensors, "
         summary += _size(file.size, exact)
         # The files of one type are one model, which has one figure.
-        model = [each for each in outcome.files if each.outtype == file.outtype]
+        model = [each for each in outcome.files if (each.kind, each.outtype) == (file.kind, file.outtype)]
         if file is model[-1] and (held := [tensor for each in model for tensor in each.tensors]):
             summary += f", {'' if exact else 'about '}{bits_per_weight(held):.2f} bits per weight"
             summary += f" over its {len(model)} files" * (len(model) > 1)

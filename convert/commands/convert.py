@@ -2,13 +2,15 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ggufsmith.archs.declaration import COMPANIONS
 from ggufsmith.base.context import Context
 from ggufsmith.base.options import PathLike, taking
-from ggufsmith.commands.pipeline import Options, choose_outputs, plan_outputs, write_outputs
+from ggufsmith.commands.pipeline import Options, choose_companion, choose_outputs, plan_outputs, write_outputs
+from ggufsmith.model.companions import KindOptions, companion_note, companions_in
 from ggufsmith.model.importance import Importance, with_importance
 from ggufsmith.model.loading import ModelOptions, load_model
 from ggufsmith.planning.outputs import Output, outtypes_of
@@ -17,10 +19,24 @@ from ggufsmith.source.checkpoint import SourceOptions
 
 
 @dataclass(frozen=True)
-class ConvertRequest(ModelOptions, SourceOptions, Options):
+class ConvertRequest(KindOptions, ModelOptions, SourceOptions, Options):
     source: Any
     dest: PathLike | None = None
     outtype: str | Sequence[str] = "auto"
+
+    def problems(self) -> Iterator[str]:
+        asked = COMPANIONS[self.file_kind].flag if self.file_kind else "--companions" * self.companions
+        splits = self.split_max_tensors or self.size_of("split_max_size") or self.no_tensor_first_split
+        conflicts = {
+            "--vocab-only": asked and self.vocab_only,
+            "calibration": self.file_kind and self.calibrating,
+            "--tp and --ep": self.file_kind and self.is_sharded,
+            "--no-mtp": self.draft and not self.mtp,
+            "--imatrix": self.mmproj and self.imatrix is not None,
+            "the options that split a file": self.mmproj and splits,
+        }
+        for other in filter(conflicts.get, conflicts):
+            yield f"{asked} does not go with {other}. Leave out one of them."
 
 
 @taking(ConvertRequest)
@@ -50,6 +66,36 @@ def _load_and_choose(
     # A mistyped type must not wait for a download.
     outtypes_of(request.outtype)
     request.check_settings()
-    model = load_model(request.source, reading=request, options=request, ctx=ctx, dry_run=dry_run)
+    model = load_model(
+        request.source,
+        reading=request,
+        options=request,
+        ctx=ctx,
+        file_kind=request.file_kind,
+        dry_run=dry_run,
+    )
     model, importance = with_importance(model, request.imatrix, ctx)
-    return choose_outputs(model, request.dest, request.outtype, request, ctx), importance
+    outputs = choose_outputs(model, request.dest, request.outtype, request, ctx)
+    if request.file_kind is None and not request.vocab_only:
+        outputs += _companions(outputs, request, ctx, dry_run=dry_run)
+    return outputs, importance
+
+
+def _companions(main: list[Output], request: ConvertRequest, ctx: Context, *, dry_run: bool) -> list[Output]:
+    checkpoint = main[0].model.checkpoint
+    assert checkpoint is not None
+    kinds = companions_in(checkpoint)
+    if not request.companions:
+        ctx.note(*map(companion_note, kinds))
+        return []
+    if not kinds:
+        ctx.note("The checkpoint gives no projector and no draft, so --companions adds no file.")
+    outputs = []
+    for kind in kinds:
+        fused = request.fuse_gate_up_exps and kind == "draft"
+        options = ModelOptions(
+            model_name=request.model_name, metadata=request.metadata, fuse_gate_up_exps=fused
+        )
+        model = load_model(checkpoint, request, options, ctx, file_kind=kind, dry_run=dry_run)
+        outputs += choose_companion(model, main, request.dest, ctx)
+    return outputs

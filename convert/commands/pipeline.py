@@ -119,6 +119,17 @@ def _automatic(model: Model, limit: int | None, options: Options) -> str:
     return "iq2_m" if is_small and options.has_importance else "q4_k_m"
 
 
+def choose_companion(
+    model: Model, main: Sequence[Output], dest: PathLike | None, ctx: Context
+) -> list[Output]:
+    """A companion is small beside its model, so it stays in one file, of at least 8 bits."""
+    labels = (output.choice.label.lower() for output in main)
+    names = dict.fromkeys(label if label in ("f32", "f16", "bf16") else "q8_0" for label in labels)
+    choices = [choose_types(model, name, TypeOptions(), ctx) for name in names]
+    layout = LayoutOptions(bigendian=main[0].layout.bigendian)
+    return name_outputs(model, choices, [each.label for each in choices], dest, layout, accompanies=True)
+
+
 def plan_outputs(
     outputs: Sequence[Output], importance: Importance | None, options: Options, ctx: Context
 ) -> Plan:
@@ -144,6 +155,7 @@ def write_outputs(
     folder = atomic.beside(outputs[0].path.absolute(), ".calibration")
     imatrix = _imatrix_path(options, outputs, inputs)
     recipes: list[Path] = []
+    sources = [output.model for output in outputs]
 
     def save_recipes() -> None:
         for output in outputs:
@@ -160,8 +172,9 @@ def write_outputs(
             from ggufsmith.calibration.recording import with_records
             from ggufsmith.calibration.stage import calibrate_outputs
 
-            outputs = calibrate_outputs(outputs, settings, options, folder, solve_map, ctx, imatrix)
-            outputs = [with_records(output, source, ctx) for output in outputs]
+            main = [output for output in outputs if not output.accompanies]
+            solved = calibrate_outputs(main, settings, options, folder, solve_map, ctx, imatrix)
+            outputs = [*(with_records(output, source, ctx) for output in solved), *outputs[len(main) :]]
         plan, work = plan_work(outputs, importance, ctx)
         if source.checkpoint and source.checkpoint.awaits_download():
             source.download()
@@ -170,7 +183,8 @@ def write_outputs(
         resumed = writer.write(work, _file_sets(outputs), fill, save_recipes, ctx)
         local.close_all()
     if options.verify:
-        _verify(source, outputs, ctx)
+        for model, output in zip(sources, outputs, strict=True):
+            _verify(model, output, ctx)
     seconds = time.monotonic() - started
     return Result(
         plan.architecture, plan.parameters, plan.files, tuple(ctx.notes), seconds, resumed, tuple(recipes)
@@ -211,10 +225,10 @@ def _workers(
         yield workers.fill, workers.map
 
 
-def _verify(source: Model, outputs: Sequence[Output], ctx: Context) -> None:
+def _verify(source: Model, output: Output, ctx: Context) -> None:
     from ggufsmith.commands.verify import verify_model
 
-    for path in dict.fromkeys(file.target.first for output in outputs for file in output.files):
+    for path in dict.fromkeys(file.target.first for file in output.files):
         verification = verify_model(path, source, ctx.muted())
         if not verification.ok:
             raise OutputError(

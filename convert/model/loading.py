@@ -22,6 +22,7 @@ from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError
 from ggufsmith.gguf_io.header import MetaValue
 from ggufsmith.model import card
 from ggufsmith.model.build_needs import build_notes
+from ggufsmith.model.file_kinds import kind_of
 from ggufsmith.quant.recipes.applying import is_protected
 from ggufsmith.source.checkpoint import Checkpoint, SourceOptions, open_checkpoint
 from ggufsmith.source.stored import Stored
@@ -54,6 +55,10 @@ class Model:
     @property
     def parameters(self) -> int:
         return sum(view.size for view in self.tensors.values())
+
+    @property
+    def file_kind(self) -> FileKind:
+        return self.declared.file_kind if self.declared else kind_of(self.metadata, self.tensors) or "text"
 
     def download(self) -> None:
         """Fetches a hub model's weights. Call it once all that can refuse the run has been checked."""
@@ -111,8 +116,13 @@ def load_model(
     for_sizes: bool = False,
     dry_run: bool = False,
 ) -> Model:
-    """Reads a checkpoint's headers and small files, and raises all that is wrong with them together."""
-    checkpoint = open_checkpoint(source, reading, ctx, weights=not options.vocab_only)
+    """Reads a checkpoint's headers and small files, and raises all that is wrong with them together.
+
+    `source` may be the `Checkpoint` of another model, which the two then share.
+    """
+    checkpoint = source
+    if not isinstance(checkpoint, Checkpoint):
+        checkpoint = open_checkpoint(source, reading, ctx, weights=not options.vocab_only)
     shapes = (
         None if options.vocab_only else {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
     )
@@ -217,6 +227,14 @@ def declared_model(
         fuse_gate_up=fuse_gate_up,
         mtp=mtp,
         saved_by_mlx=saved_by_mlx,
+        has_projector=any(known.file_kind == "projector" for known in registry.declarations_of(config)),
+    )
+
+
+def declared_in(checkpoint: Checkpoint, file_kind: FileKind) -> Declared:
+    shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+    return declared_model(
+        checkpoint.config, shapes, file_kind=file_kind, saved_by_mlx=checkpoint.saved_by_mlx
     )
 
 

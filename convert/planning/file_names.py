@@ -18,20 +18,27 @@ def output_path(
     general: Mapping[str, Any],
     ftype: str,
     vocab_only: bool = False,
+    *,
+    prefix: str = "",
+    is_shared: bool = False,
 ) -> Path:
-    """`dest` is a file, a template or a folder. Without one, the file goes in `folder`, or else here."""
+    """`dest` is a file, a template or a folder. Without one, the file goes in `folder`, or else here.
+
+    A companion's `prefix` starts its default name, and a given name that `is_shared` with the model.
+    """
+    default = prefix + _default_name(general, ftype, vocab_only, sized=not (vocab_only or prefix))
     if dest is None:
-        return (folder or Path()) / _default_name(general, ftype, vocab_only)
+        return (folder or Path()) / default
     path = Path(dest)
     if os.path.isdir(path) or (isinstance(dest, str) and dest.endswith(("/", os.sep))):
-        return path / _default_name(general, ftype, vocab_only)
+        return path / default
     filled = _PLACEHOLDER.sub(lambda match: ftype.upper() if match[1].isupper() else ftype.lower(), path.name)
-    return path.parent / filled
+    return path.parent / (prefix * is_shared + filled)
 
 
-def _default_name(general: Mapping[str, Any], ftype: str, vocab_only: bool) -> str:
+def _default_name(general: Mapping[str, Any], ftype: str, vocab_only: bool, *, sized: bool) -> str:
     base = general.get("general.basename") or general.get("general.name") or ""
-    size = None if vocab_only else general.get("general.size_label")
+    size = general.get("general.size_label") if sized else None
     parts = [_harmless(base).lstrip(".-") or "ggml-model"]
     parts += [
         _harmless(part)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ggufsmith.archs.declaration import COMPANIONS
 from ggufsmith.archs.view import Source, View
 from ggufsmith.base.options import PathLike
 from ggufsmith.errors import UsageError
@@ -28,6 +29,8 @@ class Output:
     size_limit: int | None = None
     # What calibration solved, for each rank. It is empty until then, and None without calibration.
     records: tuple[Record, ...] | None = None
+    # Whether it is a companion that is written beside its model, and so is never calibrated.
+    accompanies: bool = False
 
     @functools.cached_property
     def shares(self) -> list[tuple[dict[str, View], list[LaidOut]]]:
@@ -80,32 +83,40 @@ def name_outputs(
     labels: Sequence[str],
     dest: PathLike | None,
     layout: LayoutOptions,
+    *,
+    accompanies: bool = False,
 ) -> list[Output]:
     """Each of `labels` is what `{ftype}` stands for in its output's name."""
     for choice in choices:
         if layout.bigendian and not set(choice.types.values()) <= {"f32", "f16"}:
             name = choice.label.lower()
             raise UsageError(f"--bigendian works with f32 and f16 only, not with {name}. Add --outtype f16.")
-    paths = [_path(model, dest, label, several=len(labels) > 1) for label in labels]
+    paths = [_path(model, dest, label, several=len(labels) > 1, accompanies=accompanies) for label in labels]
     if len(set(paths)) < len(paths):
         shared = max(paths, key=paths.count)
         raise UsageError(
             f"Several of these types give a file of the same name, {shared}. Ask for one at a time."
         )
-    return [Output(model, choice, path, layout) for choice, path in zip(choices, paths, strict=True)]
+    return [
+        Output(model, choice, path, layout, accompanies=accompanies)
+        for choice, path in zip(choices, paths, strict=True)
+    ]
 
 
-def _path(model: Model, dest: PathLike | None, label: str, *, several: bool) -> Path:
-    checkpoint = model.checkpoint
+def _path(model: Model, dest: PathLike | None, label: str, *, several: bool, accompanies: bool) -> Path:
+    checkpoint, companion = model.checkpoint, COMPANIONS.get(model.file_kind)
+    prefix, is_shared = companion.prefix if companion else "", accompanies or dest is None
     if dest is None and checkpoint and checkpoint.hub_id:
         dest = checkpoint.hub_id.replace("/", "-") + "-{ftype}.gguf"
     folder = checkpoint.folder if checkpoint and checkpoint.folder else Path()
 
     def named(pattern: PathLike | None, ftype: str) -> Path:
         text = None if pattern is None else os.fspath(pattern)
-        return file_names.output_path(text, folder, model.metadata, ftype, vocab_only=not model.tensors)
+        return file_names.output_path(
+            text, folder, model.metadata, ftype, not model.tensors, prefix=prefix, is_shared=is_shared
+        )
 
     path = named(dest, label)
     if several and path == named(dest, ""):
-        return named(path.with_name(path.name.removesuffix(".gguf") + "-{ftype}.gguf"), label)
+        return path.with_name(f"{path.name.removesuffix('.gguf')}-{label.lower()}.gguf")
     return path

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ggufsmith import __version__
 from ggufsmith.archs.view import Source, View
@@ -40,7 +41,8 @@ def plan_work(outputs: Sequence[Output], importance: Importance | None, ctx: Con
                     places[key][output.choice.types[name]].append(Place(len(files), offsets))
                 files.append(file)
 
-    order = {name: index for index, name in enumerate(model.tensors)}
+    names = dict.fromkeys(name for output in outputs for name in output.model.tensors)
+    order = {name: index for index, name in enumerate(names)}
     jobs = []
     for index, key in enumerate(sorted(views, key=lambda key: (order[key[0]], key[1]))):
         name, (cut, view) = key[0], views[key]
@@ -64,9 +66,8 @@ def plan_work(outputs: Sequence[Output], importance: Importance | None, ctx: Con
     )
     for output in outputs:
         ctx.note(*build_notes(output.model.metadata, types=output.choice.types.values()))
-    return Plan(
-        model.architecture, model.parameters, tuple(file.file for file in files), tuple(ctx.notes)
-    ), work
+    planned = (replace(each.file, kind=output.model.file_kind) for output in outputs for each in output.files)
+    return Plan(model.architecture, model.parameters, tuple(planned), tuple(ctx.notes)), work
 
 
 def _on_q4_0_grid(stored: Mapping[str, Stored], jobs: Sequence[Job]) -> bool:

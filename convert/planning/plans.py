@@ -35,6 +35,8 @@ class PlannedFile:
     outtype: str
     size: int
     tensors: tuple[PlannedTensor, ...]
+    # "text", "embedding", "projector", "draft" or "adapter".
+    kind: str = "text"
 
     @property
     def bits_per_weight(self) -> float:

@@ -9,11 +9,7 @@ import ggufsmith
 from ggufsmith import archs
 from ggufsmith.archs import registry
 from ggufsmith.archs.declaration import declare
-from ggufsmith.base.context import Context
-from ggufsmith.commands import pipeline
 from ggufsmith.errors import SourceError, UnsupportedError
-from ggufsmith.model.loading import ModelOptions, load_model
-from ggufsmith.source.checkpoint import SourceOptions
 from support import matching, tiny
 from support.moe_blocks import trace
 
@@ -115,12 +111,7 @@ def with_tower(folder, **tensors):
 
 
 def write_projector(source, path):
-    options, ctx = pipeline.Options(), Context()
-    model = load_model(source, SourceOptions(), ModelOptions(), ctx, file_kind="projector")
-    pipeline.write_outputs(
-        pipeline.choose_outputs(model, path, "q8_0", options, ctx), None, options, ctx, 0.0
-    )
-    return path
+    return ggufsmith.convert(source, path, "q8_0", mmproj=True, verify=True).path
 
 
 @pytest.mark.parametrize("prefix", ["visual", "model.visual"])
@@ -130,6 +121,12 @@ def test_one_checkpoint_gives_a_text_model_and_a_projector(plug_in, prefix, tmp_
     config = matching.config_of(source)
     assert [known.file_kind for known in registry.declarations_of(config)] == ["text", "projector"]
     text = matching.to_f32(source, tmp_path)
+    files = ggufsmith.convert(source, tmp_path / "m.gguf", "q4_0", companions=True, verify=True).files
+    assert [(file.path.name, file.outtype) for file in files] == [
+        ("m.gguf", "q4_0"),
+        ("mmproj-m.gguf", "q8_0"),
+    ]
+    assert ggufsmith.verify(files[1].path, source).ok
     assert matching.worst_error(text, tiny.model("llama")) < 1e-9
 
     for file in source.glob("token*"):

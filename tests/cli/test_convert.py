@@ -76,9 +76,7 @@ def test_llama_cpps_flags_are_taken(tmp_path, capsys):
     assert "DbrxForCausalLM" in command(capsys, "--print-supported-models")[1]
 
 
-@pytest.mark.parametrize(
-    "flag", ["--mmproj", "--mtp", "--mistral-format", "--fuse-qkv", "--target-model-dir=x"]
-)
+@pytest.mark.parametrize("flag", ["--mistral-format", "--fuse-qkv", "--target-model-dir=x"])
 def test_a_flag_that_we_lack_is_refused_by_name(flag, capsys):
     status, _, err = command(capsys, flag, "some/model")
     assert status == 1 and f"{flag.partition('=')[0]} is not supported" in err

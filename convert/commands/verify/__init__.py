@@ -9,6 +9,7 @@ import numpy as np
 from gguf import TokenType
 
 from ggufsmith.archs.config_recovery import significant_axes
+from ggufsmith.archs.declaration import GENERAL_TYPES
 from ggufsmith.archs.view import Source, View
 from ggufsmith.base.context import Context, RunOptions
 from ggufsmith.base.options import PathLike, taking
@@ -21,6 +22,7 @@ from ggufsmith.commands.verify.verdict import Check, TensorCheck, Verification
 from ggufsmith.errors import UnsupportedError
 from ggufsmith.gguf_io.solved_record import Entry, read_record
 from ggufsmith.model import sharding
+from ggufsmith.model.file_kinds import kind_of
 from ggufsmith.model.loading import Model, ModelOptions, load_model
 from ggufsmith.planning.ternary import TERNARY_ERROR, ternary_warning
 from ggufsmith.quant.formats import FORMATS
@@ -81,10 +83,9 @@ def verify_model(
     model.download()
     if (rank := sharding.read_rank(opened.metadata, opened.paths[0])) is not None:
         model = sharding.rank_model(model, rank)
-    checks = [
-        check_hyperparameters(model.architecture, opened.metadata, model.metadata, ctx),
-        *check_vocabulary(opened.metadata, model.metadata, ctx, exact_pre=exact_pre),
-    ]
+    checks = [check_hyperparameters(model.architecture, opened.metadata, model.metadata, ctx)]
+    if model.file_kind not in GENERAL_TYPES:
+        checks += check_vocabulary(opened.metadata, model.metadata, ctx, exact_pre=exact_pre)
     tensors: list[TensorCheck] = []
     if model.tensors or opened.tensors:
         pairs, problems = paired(opened, model.tensors)
@@ -117,14 +118,16 @@ def load_like(opened: GgufFile, source: Any, reading: SourceOptions, ctx: Contex
         fuse_gate_up_exps=any(".ffn_gate_up_exps." in name for name in opened.tensors),
         mtp=any(".nextn." in name for name in opened.tensors) or (type(mtp_layers) is int and mtp_layers > 0),
     )
-    loading = ctx.muted()
+    loading, kind = ctx.muted(), kind_of(opened.metadata, opened.tensors)
     try:
-        model = load_model(source, reading, options, loading)
+        model = load_model(source, reading, options, loading, file_kind=kind)
     except UnsupportedError:
         # An unrecognised pre-tokenizer converts only under an override, and the file names it.
         if reading.pre_tokenizer is not None or not isinstance(stated_pre, str) or stated_pre == "default":
             raise
-        model = load_model(source, replace(reading, pre_tokenizer=stated_pre), options, loading)
+        model = load_model(
+            source, replace(reading, pre_tokenizer=stated_pre), options, loading, file_kind=kind
+        )
         ctx.note(
             f"The source splits text in a way that we do not recognise, so the file's pre-tokenizer "
             f"{stated_pre!r} is taken on trust. --logits compares the token ids of a prompt."

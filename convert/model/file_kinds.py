@@ -1,0 +1,18 @@
+"""Which of a checkpoint's files a GGUF file is."""
+
+from collections.abc import Collection, Mapping
+
+from ggufsmith.archs.declaration import GENERAL_TYPES, FileKind
+from ggufsmith.gguf_io.header import MetaValue
+
+
+def kind_of(metadata: Mapping[str, MetaValue], tensors: Collection[str]) -> FileKind | None:
+    """None for the model itself. A draft has the model's keys, but of its layers only the last ones."""
+    for kind, general_type in GENERAL_TYPES.items():
+        if str(metadata.get("general.type")) == general_type:
+            return kind
+    if str(metadata.get("general.architecture")) == "clip":
+        # Older projectors state no type.
+        return "projector"
+    has_first_layer = any(name.startswith("blk.0.") for name in tensors)
+    return "draft" if not has_first_layer and any(".nextn." in name for name in tensors) else None
