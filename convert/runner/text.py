@@ -23,6 +23,7 @@ from ggufsmith.runner.texts.records import Chat, Plain, Record
 from ggufsmith.runner.texts.sources import OpenText, open_text
 from ggufsmith.source.files import Files, MemoryFiles
 from ggufsmith.vocab.export import tokenizer_files
+from ggufsmith.vocab.vocabulary import BYTE_LEVEL, KEYS
 
 _TOKENIZER_FILES = ("tokenizer", "special_tokens", "added_tokens", "chat_template")
 _CHARACTERS_A_TOKEN = 6
@@ -42,11 +43,11 @@ def tokenizer_files_of(model: Model) -> Files:
     """A vocabulary in another form, such as tiktoken's, may need the checkpoint's code, so it is rebuilt."""
     assert model.checkpoint is not None
     files = model.checkpoint.files
-    return (
-        files
-        if "tokenizer.json" in files.names()
-        else MemoryFiles(tokenizer_files(model.metadata, Context()))
-    )
+    own = files.text("tokenizer.json")
+    # Under --pre-tokenizer, a byte-level vocabulary converts even if it was saved with the wrong rules.
+    if own and (model.metadata.get(KEYS.MODEL) != BYTE_LEVEL or "ByteLevel" in own):
+        return files
+    return MemoryFiles(tokenizer_files(model.metadata, Context()))
 
 
 def load_tokens(

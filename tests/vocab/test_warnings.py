@@ -6,7 +6,11 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import ggufsmith
+from ggufsmith.base.context import Context
 from ggufsmith.errors import SourceError
+from ggufsmith.model.loading import ModelOptions, load_model
+from ggufsmith.runner.text import load_tokenizer, tokenizer_files_of
+from ggufsmith.source.checkpoint import SourceOptions
 from ggufsmith.vocab.pre_tokenizer_table import PRE_TOKENIZERS
 from support import tiny
 from support.folders import copied
@@ -45,6 +49,11 @@ def test_byte_level_tokens_saved_by_llamas_class(tmp_path):
     with pytest.raises(SourceError, match="LlamaTokenizer"):
         Converted(tmp_path, files)
     assert Converted(tmp_path, files, pre_tokenizer="gpt-2").ids() == bpe().encode(TEXT).ids
+    reading, options = SourceOptions(pre_tokenizer="gpt-2"), ModelOptions(vocab_only=True)
+    calibrating = load_tokenizer(
+        tokenizer_files_of(load_model(tmp_path / "model", reading, options, Context()))
+    )
+    assert calibrating.encode(TEXT, add_special_tokens=False) == bpe().encode(TEXT).ids
 
 
 def test_sentencepiece_tokens_under_byte_level_rules(tmp_path):
