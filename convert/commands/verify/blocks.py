@@ -12,10 +12,16 @@ from ggufsmith.commands.verify.bounds import RUN, Rounding
 from ggufsmith.commands.verify.slopes import Totals
 from ggufsmith.errors import UsageError, WeightError
 from ggufsmith.quant import codec, formats, lines, q8align
+from ggufsmith.quant.codebooks import Codebook, Signs
 from ggufsmith.quant.formats import FORMATS, Format, Levels
 
 # Source weights this close, against their run's peak, may have been in either order when they were packed.
 _TIE = 2.0**-7
+# No rounding of the source changes a sign, so less room is needed around zero.
+_SIGN_TIE = 2.0**-10
+# A codebook keeps no order, but most keep the signs: all of them, or all but the one that is implied.
+_OCTET = 8
+_WRONG_SIGNS = {Signs.FREE: 0, Signs.EVEN: 1}
 _SAMPLED_SHARE = 16
 _WIDEST_BLOCK = 256
 _SMALL_TILE = 1 << 16
@@ -141,7 +147,14 @@ def _judged(
     block, levels = max(RUN, entry.block), entry.levels
     if rounding is Rounding.IMPORTANCE and levels and not entry.uses_importance:
         rounding = Rounding.NEAREST
-    if levels is None or rounding is Rounding.ERROR_FEEDBACK:
+    if isinstance(entry.grid, Codebook):
+        decoded = codec.unpack(blocks, held_as)
+        sums = codec.examine(decoded.view(np.uint8), "f32", source)
+        bad, quick = _wild_blocks(sums, entry, block), False
+        if rounding is not Rounding.ERROR_FEEDBACK and entry.grid.signs in _WRONG_SIGNS:
+            wrong = _wrong_signs(decoded, source, sums[2]) > _WRONG_SIGNS[entry.grid.signs]
+            bad = np.union1d(bad, np.flatnonzero(wrong) // (block // _OCTET))
+    elif levels is None or rounding is Rounding.ERROR_FEEDBACK:
         sums = codec.examine(blocks, held_as, source)
         bad, quick = _wild_blocks(sums, entry, block), False
     else:
@@ -198,6 +211,13 @@ def _is_out_of_order(sums: NDArray[np.float32], levels: Levels) -> NDArray[np.bo
     """Rounding to the nearest level never reverses two weights, whatever scale the encoder chose."""
     reversed: NDArray[np.bool_] = sums[4] > sums[2] * min(_TIE, 0.25 / levels.steps)
     return reversed
+
+
+def _wrong_signs(decoded: NDArray[np.float32], source: NDArray[Any], peaks: NDArray[np.float32]) -> Any:
+    """How many of every eight weights are on the wrong side of zero."""
+    signed = (np.sign(decoded) * codec.to_f32(source)).reshape(*peaks.shape, RUN)
+    wrong = np.ascontiguousarray(signed < -_SIGN_TIE * peaks[..., np.newaxis])
+    return np.bitwise_count(wrong.view(np.uint64))
 
 
 def _wild_blocks(sums: NDArray[np.float32], entry: Format, block: int) -> NDArray[np.intp]:
