@@ -79,6 +79,8 @@ _Q4_0_ERROR = 0.0074
 _CODEBOOK_REACH = 512
 # The most that a codebook's RMS error in a matrix may be over the expected one.
 _CODEBOOK_MARGIN = 1.7
+# With importance a codebook gives up the columns that hardly count, which in some experts are many.
+_WEIGHTED_CODEBOOK_SHARE = 0.4
 
 
 def expected_error(entry: Format, peak_squares: Sums, energy: Sums) -> Sums:
@@ -111,7 +113,8 @@ def matrix_limit(type: str, rounding: Rounding, peak_squares: float, energy: flo
         return math.inf  # the check of each block is already as tight as it can be
     if entry.levels is None:
         expected = float(expected_error(entry, np.array(peak_squares), np.array(energy)))
-        return min(0.95**2 * energy, _CODEBOOK_MARGIN**2 * expected)
+        given_up = 0 if rounding is Rounding.NEAREST else _WEIGHTED_CODEBOOK_SHARE**2 * energy
+        return min(0.95**2 * energy, _CODEBOOK_MARGIN**2 * expected + given_up)
     limit = _FEEDBACK_MATRIX if rounding is Rounding.ERROR_FEEDBACK else _MATRIX
     allowed = float(limit.of(entry.levels, np.array(peak_squares), np.array(energy)))
     if rounding is not Rounding.NEAREST and entry.uses_importance:

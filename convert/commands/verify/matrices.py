@@ -122,7 +122,7 @@ class WeightComparison:
         if pair.entry is not None:
             if calibrated.checksum(tensor, start, start + height) != pair.entry.checksums[first.matrix]:
                 pair.faults[first.matrix] = "its bytes are not those that calibration wrote"
-        elif pair.rounding is Rounding.ERROR_FEEDBACK and entry.grid and height >= calibrated.LEAST_ROWS:
+        elif pair.rounding is Rounding.ERROR_FEEDBACK and entry.levels and height >= calibrated.LEAST_ROWS:
             rows = min(height, calibrated.MOST_ROWS)
             source = view_reading.read(pair.view, self._stored, (*first.box[:-2], (0, rows), (0, width)))
             packed = tensor.read_blocks(start, start + rows, Scratch())
@@ -153,8 +153,8 @@ class WeightComparison:
         too_far = ~(found.error <= allowed)
         for matrix in set(np.flatnonzero(too_far | askew).tolist()) - pair.faults.keys():
             own = self._own_totals(pair, matrix)
-            if askew[matrix] and not slopes.is_askew(
-                own, entry, pair.rounding, whole_matrix=True, leeway=0.5
+            if askew[matrix] and not slopes.is_excused(
+                pair.tallies[matrix].totals, own, entry, pair.rounding
             ):
                 pair.faults[matrix] = f"its weights are {found.slope[matrix]:.3g} times the source's"
             elif too_far[matrix] and not found.error[matrix] <= bounds.OWN_ENCODING_MARGIN**2 * own.error:

@@ -20,6 +20,7 @@ _STANDARD_ERRORS = 6.5
 # columns count.
 _ROW_PLAY = {False: 0.04, True: 0.15}
 _MATRIX_PLAY = {False: 0.01, True: 0.04}
+_SCATTERED_PLAY = 0.35
 # Where one column outweighs all others, a block of 256 may grow by a fifth to fit it.
 _ROW_STRETCH = 0.25
 # About the most that error feedback multiplies a row's squared error by.
@@ -63,6 +64,10 @@ def is_askew(
     weighted = rounding is not Rounding.NEAREST or entry.levels is None
     play = (_MATRIX_PLAY if whole_matrix else _ROW_PLAY)[weighted] * found.energy
     expected, variance = bounds.expected_error(entry, found.peak_squares, found.energy), found.variance
+    if rounding is Rounding.IMPORTANCE and not whole_matrix:
+        # What uneven importance costs, it costs every row.
+        usual = np.median(np.nan_to_num(found.error / found.energy))
+        expected = np.maximum(expected, min(1.5 * usual, 0.4) * found.energy)
     # Damage must not excuse itself by the error that it makes.
     honest = np.minimum(found.error, (2 if whole_matrix else 1.3) * expected)
     if rounding is Rounding.ERROR_FEEDBACK:
@@ -75,3 +80,17 @@ def is_askew(
     )
     askew: NDArray[Any] = (found.drift > 0.2 * honest + above) | (found.drift < -honest - slack)
     return askew
+
+
+def is_excused(found: Totals, own: Totals, entry: Format, rounding: Rounding) -> bool:
+    """Whether a matrix may have its slope after all, given how our own plain rounding does on it."""
+    if is_askew(own, entry, rounding, whole_matrix=True, leeway=0.5):
+        return True
+    # Very uneven importance moves each block's scale its own way, which scaling a matrix does not.
+    allowed = min(2 * (_scatter(found) - _scatter(own)), _SCATTERED_PLAY**2)
+    return rounding is not Rounding.NEAREST and bool((found.slope - own.slope) ** 2 <= allowed)
+
+
+def _scatter(found: Totals) -> float:
+    """The squared relative error that would be left if the slope were put right."""
+    return float((found.error / found.energy - (found.slope - 1) ** 2) / found.slope**2)

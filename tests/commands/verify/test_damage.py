@@ -152,6 +152,27 @@ def test_every_kind_of_damage_is_caught(files, tmp_path, rounding, type):
     assert missed(KINDS, folder / f"{rounding}-{type}.gguf", source, exact, tmp_path) == []
 
 
+# What is small beside the error of these types, and changes too few signs to show.
+SLIGHT = {"an expert times 0.9", "an expert times 1.1", "a column zeroed", "one large weight negated"}
+# The one-bit types keep no signs.
+SLIGHT_AT_ONE_BIT = {"noise of 4%", "an adapter of 4% merged", "two columns swapped"}
+# At about 2 bits, a row of 256 is too short to show these.
+ONE_ROW = {"a row times 0.5", "a row times 1.5"}
+
+
+@pytest.mark.parametrize("type", ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "q2_0"])
+def test_damage_is_caught_in_the_narrowest_types(files, tmp_path, type):
+    folder, source, exact = files
+    unseen = SLIGHT | (SLIGHT_AT_ONE_BIT if "iq1" in type else set())
+    unseen |= ONE_ROW if type in ("iq1_s", "iq1_m", "iq2_xxs", "q2_0") else set()
+    types = [f"(attn_q|ffn_(up|gate)_exps)={type}"]
+    path = ggufsmith.convert(
+        source, tmp_path / "m.gguf", "q8_0", tensor_types=types, imatrix=folder / "imatrix.gguf"
+    ).path
+    kinds = {kind: how for kind, how in KINDS.items() if how[0] in (UP, QUERY) and kind not in unseen}
+    assert missed(kinds, path, source, exact, tmp_path) == []
+
+
 def test_what_adds_half_to_an_error_is_caught_in_the_releases_calibrated_file(tmp_path):
     source, path = RELEASE / "tiny-moe", RELEASE / "calibrated.gguf"
     exact = ggufsmith.convert(source, tmp_path / "exact.gguf", "f32").path
@@ -174,6 +195,17 @@ def test_what_adds_half_to_an_error_is_caught_in_the_releases_calibrated_file(tm
     kinds = {kind: how for kind, how in KINDS.items() if not kind.startswith(slight)}
     kinds |= {"noise": (UP, add_half), "an adapter": (UP, functools.partial(add_half, rank=8))}
     assert missed(kinds, path, source, exact, tmp_path) == []
+
+
+def test_importance_that_stretches_every_block_is_no_damage(files, tmp_path):
+    _, source, exact = files
+    count, _, width = open_gguf(exact).tensors[UP].shape
+    sums = np.random.default_rng(0).lognormal(0, 6, (count, width)).astype("f4")
+    write_imatrix(
+        tmp_path / "i.gguf", {UP: (sums, np.ones(count, "f4"))}, datasets=["x"], chunks=1, chunk_size=1
+    )
+    path = ggufsmith.convert(source, tmp_path / "m.gguf", "q3_k_s", imatrix=tmp_path / "i.gguf").path
+    assert ggufsmith.verify(path, source).problems == ()
 
 
 def adapter_for(source, folder, share):
