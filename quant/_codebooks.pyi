@@ -13,8 +13,6 @@ def decode(path: str, tables: bytes, blocks: NDArray[np.uint8], floats: NDArray[
 def round_group(
     path: str,
     tables: bytes,
-    trials: int,
-    finalists: int,
     targets: NDArray[np.float32],
     root: NDArray[np.float32],
     feedback: NDArray[np.float32],

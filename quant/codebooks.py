@@ -16,6 +16,11 @@ from numpy.typing import NDArray
 # Weights that share a byte of signs, and are rounded together: one codeword of 8, or two of 4.
 OCTET = 8
 _WORD_BITS = 16
+_BATCH = 16
+# Rounding shrinks weights. The plain encoder undoes this share of that. Error feedback counts the squared
+# error along the target this much extra, which with a type's `stretch` also undoes about half.
+_RESTORED = 0.5
+_SHRINKAGE_COST = 1.0
 _building = threading.Lock()
 
 
@@ -31,11 +36,8 @@ class Signs(IntEnum):
 class Cells(NamedTuple):
     """Each weight of a codeword falls into one of a few bins, and together they name a cell."""
 
-    bins: int
-    # The middle of the first bin and the bins' width, where the levels are 0, 1, 2 and so on.
-    first: float
-    width: float
-    listed: int  # codewords in a cell's shortlist, a multiple of 16
+    bins: int  # evenly spaced, with their middles from the lowest level to the highest
+    listed: int  # codewords in a cell's shortlist, a multiple of 16; the plain encoder scores only 16
     quick: int  # how many of them are scored to compare scales, a multiple of 4
 
 
@@ -53,13 +55,11 @@ class Codebook:
     # The plain encoder's scales: how many it tries, and the ratio between neighbours.
     trials: int
     trial_ratio: float
-    # The share of least squares' shrinkage that the plain encoder undoes.
-    restored: float
-    # Error feedback tries this many stored scales quickly, and the best few again on whole shortlists.
+    # How many stored scales error feedback tries, and what it multiplies targets by to choose codewords.
     feedback_trials: int
-    finalists: int = 2
+    stretch: float
     # The largest scale that error feedback's unit allows, relative to the widest group's likely one.
-    reach: float = 1.0
+    reach: float = 1.2
 
 
 def tables(book: Codebook, ggml_id: int) -> bytes:
@@ -84,12 +84,12 @@ def _tables(book: Codebook, ggml_id: int) -> bytes:
     indices[words] = np.arange(count)
     cells = book.cells
     head = struct.pack(
-        "=11i8f16s",
+        "=13i9f16s",
         *(ggml_id, gguf.GGML_QUANT_SIZES[type][1], size, book.group, book.signs, book.top_scale, count),
-        *(cells.bins, cells.listed, book.trials, cells.quick),
+        *(cells.bins, cells.bins**size, cells.listed, cells.quick, book.trials, book.feedback_trials),
         *(book.gain, levels[0], (levels[-2] - levels[0]) / (len(levels) - 2)),
-        *(1 / cells.width, -cells.first / cells.width),
-        *(book.usual_level, book.trial_ratio, book.restored),
+        (cells.bins - 1) / (len(levels) - 1),
+        *(book.usual_level, book.trial_ratio, _RESTORED, book.stretch, _SHRINKAGE_COST),
         levels.astype(np.int8).tobytes(),
     )
     return b"".join(
@@ -100,7 +100,7 @@ def _tables(book: Codebook, ggml_id: int) -> bytes:
 def _shortlists(ranks: NDArray[np.intp], cells: Cells) -> NDArray[np.int32]:
     """For each cell, the codewords nearest to its middle, in order. Integers, so all machines agree."""
     count, size = ranks.shape
-    middles = np.rint(16 * (cells.first + cells.width * np.arange(cells.bins))).astype(np.int32)
+    middles = (16 * ranks.max() * np.arange(cells.bins) // (cells.bins - 1)).astype(np.int32)
     # A distance is kept above the codeword's index, so that no two are equal.
     apart = np.square(middles[:, None] - 16 * ranks.T[:, None].astype(np.int32)) * np.int32(count)
     apart[0] += np.arange(count, dtype=np.int32)
@@ -112,4 +112,4 @@ def _shortlists(ranks: NDArray[np.intp], cells: Cells) -> NDArray[np.int32]:
     for start, lists in zip(leading, nearest, strict=True):
         lists[...] = np.partition(start + trailing, cells.listed - 1)[:, : cells.listed]
     nearest.sort()
-    return nearest % np.int32(count)
+    return (nearest % np.int32(count)).reshape(-1, cells.listed // _BATCH, _BATCH).swapaxes(0, 1)

@@ -178,56 +178,56 @@ _RECORDS = (
     Format(
         "iq1_s", 19, 256, 50, "pack", uses_importance=True, fallback="iq4_nl",
         grid=Codebook(
-            32, 7, 1, Signs.GROUP_SHIFT, Cells(3, 0, 1, 32, 16),
-            usual_level=1.45, trials=3, trial_ratio=1.2, restored=0.5, feedback_trials=3,
+            32, 7, 1, Signs.GROUP_SHIFT, Cells(3, 32, 8),
+            usual_level=1.45, trials=3, trial_ratio=1.25, feedback_trials=3, stretch=1.1,
         ),
         gaussian_error=28.5, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),
     Format(
         "iq1_m", 29, 256, 56, "pack", uses_importance=True, fallback="iq4_nl",
         grid=Codebook(
-            16, 7, 1, Signs.OCTET_SHIFT, Cells(3, 0, 1, 32, 16),
-            usual_level=1.45, trials=5, trial_ratio=1.15, restored=0.5, feedback_trials=4,
+            16, 7, 1, Signs.OCTET_SHIFT, Cells(3, 32, 8),
+            usual_level=1.4, trials=3, trial_ratio=1.25, feedback_trials=4, stretch=1.085,
         ),
         gaussian_error=24.3, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),
     Format(
         "iq2_xxs", 16, 256, 66, "pack", uses_importance=True, fallback="iq4_nl",
         grid=Codebook(
-            32, 15, 1 / 8, Signs.EVEN, Cells(3, 0, 1, 32, 16),
-            usual_level=36, trials=5, trial_ratio=1.1, restored=0.5, feedback_trials=6,
+            32, 15, 1 / 8, Signs.EVEN, Cells(3, 32, 8),
+            usual_level=38, trials=3, trial_ratio=1.15, feedback_trials=6, stretch=1.05,
         ),
         gaussian_error=15, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),
     Format(
         "iq2_xs", 17, 256, 74, "pack", uses_importance=True, fallback="iq4_nl",
         grid=Codebook(
-            16, 15, 1 / 8, Signs.EVEN, Cells(3, 0, 1, 32, 16),
-            usual_level=36, trials=5, trial_ratio=1.1, restored=0.5, feedback_trials=6,
+            16, 15, 1 / 8, Signs.EVEN, Cells(3, 32, 8),
+            usual_level=38, trials=5, trial_ratio=1.12, feedback_trials=7, stretch=1.04,
         ),
         gaussian_error=11.3, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),
     Format(
         "iq2_s", 22, 256, 82, "pack", uses_importance=True, fallback="iq4_nl",
         grid=Codebook(
-            16, 15, 1 / 8, Signs.FREE, Cells(3, 0, 1, 32, 16),
-            usual_level=36, trials=5, trial_ratio=1.1, restored=0.5, feedback_trials=6,
+            16, 15, 1 / 8, Signs.FREE, Cells(3, 32, 8),
+            usual_level=37, trials=3, trial_ratio=1.17, feedback_trials=7, stretch=1.03,
         ),
         gaussian_error=7.88, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),
     Format(
         "iq3_xxs", 18, 256, 98, "pack", uses_importance=True, fallback="iq4_nl",
         grid=Codebook(
-            32, 15, 1 / 4, Signs.EVEN, Cells(12, 0, 0.64, 16, 8),
-            usual_level=42, trials=7, trial_ratio=1.07, restored=0.5, feedback_trials=8,
+            32, 15, 1 / 4, Signs.EVEN, Cells(12, 16, 4),
+            usual_level=45, trials=9, trial_ratio=1.06, feedback_trials=7, stretch=1.015,
         ),
         gaussian_error=4.26, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),
     Format(
         "iq3_s", 21, 256, 110, "pack", uses_importance=True, fallback="iq4_nl",
         grid=Codebook(
-            32, 15, 1, Signs.FREE, Cells(12, 0, 0.64, 16, 8),
-            usual_level=11, trials=7, trial_ratio=1.07, restored=0.5, feedback_trials=8,
+            32, 15, 1, Signs.FREE, Cells(12, 16, 4),
+            usual_level=11, trials=7, trial_ratio=1.07, feedback_trials=7, stretch=1.01,
         ),
         gaussian_error=2.27, offered_in=(CODEBOOKS,), family=CODEBOOKS,
     ),

@@ -17,16 +17,11 @@ from ggufsmith.quant.feedback.factoring import Factor
 from ggufsmith.quant.feedback.grids import SUPER_BLOCK, Floats
 from ggufsmith.quant.formats import CODEBOOK_TYPES, row_bytes
 
-# The share of the rows' shrinkage that is undone. Noise in a matrix's outputs partly cancels further on,
-# whereas shrinkage adds up over the experts and the layers.
-RESTORED = 0.75
-_LEAST_STRETCH, _MOST_STRETCH = 0.9, 1.25
-
 
 class _Groups(NamedTuple):
     """Arrays of [groups, size, size], in the factor's order of groups. See `Group` in csrc/codebooks."""
 
-    # [groups, size]: the columns by whole octets, and the place among those of each column of the factor.
+    # [groups, size]: the columns by whole octets, and the place among those of each of the factor's.
     columns: NDArray[np.intp]
     places: NDArray[np.intp]
     # From what earlier groups pass on, to how far that moves the targets.
@@ -60,13 +55,16 @@ def _by_octets(factor: Factor) -> _Groups:
     )
 
 
-def _units(columns: Floats, book: Codebook) -> Floats:
+def _units(columns: Floats, weights: Floats, book: Codebook) -> Floats:
     """[super-blocks, rows]: each block's d, from `likely_scale` of csrc/codebooks for its widest group."""
-    squares = np.square(columns).reshape(-1, SUPER_BLOCK // book.group, book.group, columns.shape[1])
-    second = squares.sum(axis=2)
-    fourth = np.square(squares, out=squares).sum(axis=2)
-    widest = np.sqrt((fourth / np.where(second == 0, 1, second)).max(axis=1))
-    return storable_units(widest * (book.reach / book.usual_level / book.gain / (2 * book.top_scale + 1)))
+    squares = np.square(columns).reshape(-1, book.group, columns.shape[1])
+    second = weights @ squares
+    fourth = weights @ np.square(squares, out=squares)
+    likely = (fourth / np.where(second == 0, 1, second)).reshape(
+        len(columns) // SUPER_BLOCK, -1, columns.shape[1]
+    )
+    top = book.usual_level * book.gain * (2 * book.top_scale + 1)
+    return storable_units(np.sqrt(likely.max(axis=1)) * (book.reach / top))
 
 
 class CodewordRounding:
@@ -76,11 +74,14 @@ class CodewordRounding:
         self._factor, self._type, self._book = factor, type, CODEBOOK_TYPES[type]
         self._tables = codec.codebook_tables(type)
         self._groups = _by_octets(factor)
+        pivots = factor.pivots[np.argsort(factor.order)].reshape(-1, 1, factor.group)
+        # As in `likely_scale`, every column counts for something.
+        self._weights = pivots / pivots.mean(axis=2, keepdims=True) + np.float32(0.1)
 
     def __call__(self, columns: Floats) -> Band:
         factor, book, groups = self._factor, self._book, self._groups
         rows, path = columns.shape[1], codec.simd_path()
-        units = _units(columns, book)
+        units = _units(columns, self._weights, book)
         ordered = columns[factor.order]
         errors = np.empty_like(ordered)
         codes = np.empty((len(groups.columns), 2, book.group // OCTET, rows), np.int32)
@@ -90,8 +91,6 @@ class CodewordRounding:
             _codebooks.round_group(
                 path,
                 self._tables,
-                book.feedback_trials,
-                book.finalists,
                 columns[groups.columns[index]] + groups.to_targets[index] @ carried,
                 groups.root[index],
                 groups.feedback[index],
@@ -102,22 +101,7 @@ class CodewordRounding:
                 losses[index],
             )
             np.subtract(ordered[group], values[groups.places[index]], out=errors[group])
-
-        stretch, loss = self._stretch(ordered, errors, losses.sum(axis=0))
-        errors = ordered - (ordered - errors) * stretch
-        return Band(self._lay_out(to_f16(units * stretch), scales, codes), errors, loss)
-
-    def _stretch(self, weights: Floats, errors: Floats, loss: Floats) -> tuple[Floats, Floats]:
-        """What to multiply each row's units by, so that its outputs keep their size, and the loss then."""
-        factor = self._factor
-        pulled = factor.shares.T @ (factor.pivots[:, None] * (factor.shares @ weights))
-        ww, we = np.einsum("cr,cr->r", pulled, weights), np.einsum("cr,cr->r", pulled, errors)
-        qe, qw = we - loss, ww - we
-        qq = qw - qe
-        with np.errstate(divide="ignore"):
-            more = np.nan_to_num((1 - RESTORED) * qe / qq + RESTORED * we / qw)
-        more = more.clip(_LEAST_STRETCH - 1, _MOST_STRETCH - 1)
-        return 1 + more, loss - 2 * more * qe + more**2 * qq
+        return Band(self._lay_out(to_f16(units), scales, codes), errors, losses.sum(axis=0))
 
     def _lay_out(
         self, units: NDArray[np.float16], scales: NDArray[np.int32], codes: NDArray[np.int32]
@@ -126,6 +110,8 @@ class CodewordRounding:
         octets = np.argsort(columns[:, ::OCTET], axis=None)
         words, signs = (codes[:, part].reshape(-1, rows)[octets] for part in range(2))
         blocks = np.empty((rows, row_bytes(self._type, columns.size)), np.uint8)
-        by_row = (each.T.copy() for each in (scales[np.argsort(columns[:, 0])], words, signs))
-        _codebooks.lay_out(self._tables, units.T.copy(), next(by_row), next(by_row), next(by_row), blocks)
+        scales = scales[np.argsort(columns[:, 0])]
+        _codebooks.lay_out(
+            self._tables, units.T.copy(), scales.T.copy(), words.T.copy(), signs.T.copy(), blocks
+        )
         return blocks

@@ -1,7 +1,7 @@
 /* Runs the NEON codebook kernels on the request in standard input: a Request, the tables, then the arrays.
  *
- * With no trials, it takes floats and importance, and gives the faults as an int64, the blocks and their
- * decoded values. With trials, it takes the inputs of a Group, and gives its outputs.
+ * Without feedback, it takes floats and importance, and gives the faults as an int64, the blocks and their
+ * decoded values. With it, it takes the inputs of a Group, and gives its outputs.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +9,7 @@
 #include "codebooks/codebooks.h"
 
 typedef struct {
-    int64_t tables_size, rows, cols, trials, finalists;
+    int64_t tables_size, rows, cols, with_feedback;
 } Request;
 
 static void *take(size_t size) {
@@ -26,7 +26,8 @@ static void pack(const Request *r, const Codebook *book) {
     char *decoded = calloc(r->rows, 4 * r->cols);
     int64_t faults = 0;
     for (int64_t row = 0; row < r->rows; row++)
-        faults |= neon_codebooks.encode(book, floats + 4 * row * r->cols, count, importance, blocks + row * row_size);
+        faults |= neon_codebooks.encode(book, floats + 4 * row * r->cols, count, importance,
+                                        blocks + row * row_size);
     neon_codebooks.decode(book, blocks, r->rows * count, decoded);
     fwrite(&faults, sizeof faults, 1, stdout);
     fwrite(blocks, row_size, r->rows, stdout);
@@ -35,7 +36,7 @@ static void pack(const Request *r, const Codebook *book) {
 
 static void round_group(const Request *r, const Codebook *book) {
     const size_t line = 4 * r->rows, size = book->group;
-    Group group = {.rows = r->rows, .trials = r->trials, .finalists = r->finalists};
+    Group group = {.rows = r->rows};
     group.targets = take(size * line);
     group.root = take(4 * size * size);
     group.feedback = take(4 * size * size);
@@ -53,6 +54,6 @@ static void round_group(const Request *r, const Codebook *book) {
 
 int main(void) {
     const Request *r = take(sizeof(Request));
-    (r->trials ? round_group : pack)(r, take(r->tables_size));
+    (r->with_feedback ? round_group : pack)(r, take(r->tables_size));
     return 0;
 }

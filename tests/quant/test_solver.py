@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from ggufsmith.quant import _feedback, codec
+from ggufsmith.quant import _codebooks, _feedback, codec
 from ggufsmith.quant.errors import NonFiniteError, RangeError
 from ggufsmith.quant.feedback import factoring
 from ggufsmith.quant.feedback.factoring import factor, typical
@@ -61,20 +61,24 @@ def lose_the_lowest_bit(monkeypatch):
 
 
 def stretch_scales(monkeypatch, stretch):
-    real = codec.lay_out
+    real, real_codewords = codec.lay_out, _codebooks.lay_out
 
     def lay_out(scales, codes, kind):
         scales["units"] *= stretch
         return real(scales, codes, kind)
 
+    def lay_out_codewords(tables, units, *others):
+        return real_codewords(tables, units * np.float16(stretch), *others)
+
     monkeypatch.setattr(codec, "lay_out", lay_out)
+    monkeypatch.setattr(_codebooks, "lay_out", lay_out_codewords)
 
 
 def relative_errors(blocks, weights, kind):
     return np.linalg.norm(decoded(blocks, kind) - weights, axis=1) / np.linalg.norm(weights, axis=1)
 
 
-@pytest.mark.parametrize("kind", WITH_LEVELS)
+@pytest.mark.parametrize("kind", GRIDS)
 def test_the_blocks_hold_what_the_solver_chose(kind, monkeypatch):
     damped = HESSIAN + DAMPING * typical(HESSIAN.diagonal()) * np.eye(COLUMNS)
 
@@ -89,18 +93,20 @@ def test_the_blocks_hold_what_the_solver_chose(kind, monkeypatch):
     assert disagreement() > bound
 
 
-@pytest.mark.parametrize("kind", WITH_LEVELS)
+@pytest.mark.parametrize("kind", GRIDS)
 def test_feedback_gains_over_importance_weights_what_the_factor_promises(kind):
     def loss(blocks):
         return row_losses(decoded(blocks, kind) - WEIGHTS, HESSIAN).sum()
 
     made = factor(HESSIAN, GRIDS[kind].group, DAMPING)
     bound = promised_gain(made, HESSIAN) * loss(codec.pack(WEIGHTS, kind, HESSIAN.diagonal().copy()))
+    # The promise takes errors to keep their size, but on so coarse a grid they grow with the targets.
+    bound *= 1.5 if kind in CODEBOOK_TYPES else 1
     assert loss(solve(WEIGHTS, made, kind).blocks) < bound
     assert loss(solve(WEIGHTS, weakened(made, 0.5), kind).blocks) > bound
 
 
-@pytest.mark.parametrize("kind", WITH_LEVELS)
+@pytest.mark.parametrize("kind", GRIDS)
 def test_rows_of_next_to_nothing_stay_so(kind):
     weights = np.float32([[0], [1e-30]]).repeat(COLUMNS, axis=1)
     values = decoded(solved(weights, kind).blocks, kind)
@@ -129,7 +135,7 @@ def test_lopsided_and_tiny_rows_stay_close(kind, monkeypatch):
     assert (relative_errors(solved(weights, kind).blocks, weights, kind) > bound).any()
 
 
-@pytest.mark.parametrize("kind", ["q4_0", "q4_k"])
+@pytest.mark.parametrize("kind", ["q4_0", "q4_k", "iq2_xs"])
 @pytest.mark.parametrize(
     ("value", "error"), [(np.nan, NonFiniteError), (1e12, RangeError), (3e38, RangeError)]
 )
@@ -140,12 +146,13 @@ def test_weights_that_cannot_be_stored_are_refused(kind, value, error):
         solved(weights, kind)
 
 
-def test_rows_make_up_for_each_other():
+@pytest.mark.parametrize("kind", ["q4_k", "iq3_xxs"])
+def test_rows_make_up_for_each_other(kind):
     weights = 0.02 * np.random.default_rng(2).standard_normal((300, COLUMNS), np.float32)
     outputs = correlated(3, len(weights))
 
     def loss(rows):
-        errors = decoded(solved(weights, "q4_k", rows=rows).blocks, "q4_k") - weights
+        errors = decoded(solved(weights, kind, rows=rows).blocks, kind) - weights
         return ((outputs @ errors) * (errors @ HESSIAN)).sum()
 
     made = factor(outputs, 1, 0.04)
@@ -190,26 +197,54 @@ def test_the_portable_path_gives_the_same_bytes(kind, monkeypatch):
     assert np.array_equal(solved(WEIGHTS, kind).blocks, best)
 
 
-def first_call(kind, monkeypatch):
+def a_call(kind, monkeypatch, kernels=_feedback):
     calls = []
-    real = _feedback.round_group
+    real = kernels.round_group
     with monkeypatch.context() as patch:
-        patch.setattr(_feedback, "round_group", lambda *args: calls.append(args) or real(*args))
+        patch.setattr(kernels, "round_group", lambda *args: calls.append(args) or real(*args))
         solved(WEIGHTS, kind)
-    return calls[0]
+    # The codebook kernel's outputs are written over by the next call.
+    return calls[0] if kernels is _feedback else calls[-1]
 
 
 @pytest.mark.parametrize("kind", ["q4_0", "q5_1", "q2_k", "q6_k", "iq4_xs"])
 def test_arm_chooses_the_same(kind, monkeypatch):
-    grid, *inputs, _, levels, scales, _, _ = first_call(kind, monkeypatch)
+    grid, *inputs, _, levels, scales, _, _ = a_call(kind, monkeypatch)
     counts = np.array([*grid, len(inputs[0]), *levels.shape], np.int32)
     program = native.build("feedback_driver.c", "feedback/baseline.c")
     output = native.run(program, input=b"".join(array.tobytes() for array in (counts, *inputs)))
     assert output == levels.tobytes() + scales.tobytes()
 
 
+@pytest.mark.parametrize("kind", CODEBOOK_TYPES)
+def test_arm_chooses_the_same_codewords(kind, monkeypatch):
+    _, _, *arrays = a_call(kind, monkeypatch, _codebooks)
+    output = packing.run_codebook_driver(kind, [len(arrays[-1]), 0, True], arrays[:4])
+    assert output == b"".join(array.tobytes() for array in arrays[4:])
+
+
+@pytest.mark.parametrize("kind", CODEBOOK_TYPES)
+def test_codewords_keep_lopsided_tiny_and_spiked_rows(kind):
+    weights = np.stack([np.abs(WEIGHTS[4]), WEIGHTS[5] * 1e-3, WEIGHTS[6], np.full(COLUMNS, 0.5, np.float32)])
+    weights[2, 7] = 1e5
+
+    errors = decoded(solved(weights, kind).blocks, kind) - weights
+    lost = row_losses(errors, HESSIAN) / row_losses(weights, HESSIAN)
+    assert (lost[[0, 1, 3]] < 0.0074 * FORMATS[kind].gaussian_error / 4).all()
+    # No level is zero, so the spike's neighbours are at least a fifth of its size in iq2_xxs.
+    assert lost[2] < 0.7 and abs(errors[2, 7]) < 0.5e5
+
+
+@pytest.mark.parametrize("kind", CODEBOOK_TYPES)
+def test_codewords_shrink_less_than_under_least_squares(kind):
+    values = decoded(solved(WEIGHTS, kind, np.eye(COLUMNS, dtype=np.float32)).blocks, kind)
+    errors = values - WEIGHTS
+    # It is 0 for weights that keep their size, and 1 under least squares.
+    assert 0.3 < -(errors * WEIGHTS).sum() / np.square(errors).sum() < 0.7
+
+
 def test_the_kernel_refuses_buffers_of_the_wrong_size(monkeypatch):
-    grid, *arrays, baseline = first_call("q4_0", monkeypatch)
+    grid, *arrays, baseline = a_call("q4_0", monkeypatch)
     for index, array in enumerate(arrays):
         cut = [*arrays[:index], array.ravel()[:-1].copy(), *arrays[index + 1 :]]
         with pytest.raises(ValueError, match="disagree in size"):

@@ -66,7 +66,7 @@ def run_codebook_driver(type, counts, arrays):
 
 def _emulated_codewords(src, type, importance):
     weights = np.ones(src.shape[1]) if importance is None else importance
-    reply = run_codebook_driver(type, [*src.shape, 0, 0], [codec.to_f32(src), weights.astype(np.float32)])
+    reply = run_codebook_driver(type, [*src.shape, False], [codec.to_f32(src), weights.astype(np.float32)])
     if reply[0]:
         raise NonFiniteError if reply[0] & 1 else RangeError
     size = formats.nbytes(type, src.shape)

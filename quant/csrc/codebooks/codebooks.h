@@ -13,7 +13,6 @@
 #define LARGEST_GROUP 32
 /* Shortlists are read this many codewords at a time. */
 #define BATCH 16
-#define MOST_FINALISTS 4
 
 enum { FAULT_NON_FINITE = 1, FAULT_RANGE = 2 };
 
@@ -28,17 +27,15 @@ enum { FREE_SIGNS, EVEN_SIGNS, GROUP_SHIFT, OCTET_SHIFT };
 typedef struct {
     int32_t type, block_bytes, size, group, signs, top_scale, codewords;
     /* A cell is a bin for each weight of a codeword, and its shortlist the `listed` words nearest to it. */
-    int32_t bins, listed;
-    /* The plain encoder tries this many scales, each on the start of the shortlists. */
-    int32_t trials, trial_length;
+    int32_t bins, cells, listed;
+    /* Scales are compared on the first `quick` words of the shortlists. The rest is as in the type's record.
+     */
+    int32_t quick, trials, feedback_trials;
     float gain;
     /* Searches take the levels to be evenly spaced, which they nearly are. */
     float lowest, step;
-    float bins_per_step, first_bin;
-    /* The level on which a group's typical large weight usually lands, and the ratio between two trials. */
-    float usual_level, trial_ratio;
-    /* The share of least squares' shrinkage that the plain encoder undoes. */
-    float restored;
+    float bins_per_step;
+    float usual_level, trial_ratio, restored, stretch, shrinkage_cost;
     int8_t levels[16];
 } Codebook;
 
@@ -47,21 +44,21 @@ static inline const float *levels_by_index(const Codebook *book) { return (const
 static inline const uint16_t *index_by_word(const Codebook *book) {
     return (const uint16_t *)(levels_by_index(book) + book->codewords * book->size);
 }
+/* [listed / BATCH, cells, BATCH], so that quick searches keep to a small part. */
 static inline const uint16_t *shortlists(const Codebook *book) { return index_by_word(book) + WORDS; }
 
 /* One group of columns in many rows, to be rounded so that |root * (targets - values)| is least.
  * Matrices are [columns or octets, rows], and the rows are a multiple of 8. */
 typedef struct {
     ptrdiff_t rows;
-    int trials, finalists;  /* how many scales to try quickly, and how many of those again with care */
     const float *targets;
-    const float *root;      /* [group, group], lower triangular */
-    const float *feedback;  /* [group, group]: the shares of earlier octets' errors that a column takes on */
-    const float *units;     /* [rows]: d */
-    float *values;          /* out */
-    int32_t *codes;         /* out, [2, octets, rows]: words, then signs */
-    int32_t *scales;        /* out, [rows] */
-    float *loss;            /* out, [rows] */
+    const float *root;     /* [group, group], lower triangular */
+    const float *feedback; /* [group, group]: the shares of earlier octets' errors that a column takes on */
+    const float *units;    /* [rows]: d */
+    float *values;         /* out */
+    int32_t *codes;        /* out, [2, octets, rows]: words, then signs */
+    int32_t *scales;       /* out, [rows] */
+    float *loss;           /* out, [rows] */
 } Group;
 
 typedef struct {

@@ -1,7 +1,7 @@
 /* Rounds a block to its nearest codewords. Each lane holds 32 weights, which are one group or two.
  *
- * Each group finds its own best scale. Then the block's unit is chosen to suit those, the codewords are chosen
- * again under the two stored scales nearest to each, and the unit is fitted to the result.
+ * Each group finds its own best scale. Then the block's unit is chosen to suit those, the codewords are
+ * chosen again under the stored scale nearest to each, and the unit is fitted to the result.
  */
 
 /* Above this no f16 unit could reach a value, and its square might overflow. */
@@ -63,27 +63,27 @@ KERNEL void round_at(const Codebook *book, const Groups *g, vf scale, vi down, i
     r->qx = qx;
 }
 
-/* How much less the squared error is than that of zeros. */
-INLINE vf explained(const Rounded *r, vf scale) {
-    return vf_mul(scale, vf_fnma(scale, r->qq, vf_add(r->qx, r->qx)));
+/* A scale is judged by how much of the energy its codewords explain under least squares. */
+INLINE void try_scale(const Codebook *book, Groups *g, vf scale, vi down, vf *best) {
+    Rounded r;
+    round_at(book, g, scale, down, book->quick, &r);
+    const vf fitted = vf_max(safe_divide(r.qx, r.qq), vf_zero()), gained = vf_mul(fitted, r.qx);
+    const vi better = vf_less(*best, gained);
+    *best = vf_max(gained, *best);
+    g->scale = vf_select(better, fitted, g->scale);
+    g->qq = vf_select(better, r.qq, g->qq);
+    g->down = vi_select(better, down, g->down);
 }
 
+/* Works outwards from the likely scale, which alone settles the direction of a group's shift. */
 KERNEL void search_scale(const Codebook *book, Groups *g) {
-    vf tried = likely_scale(book, g->x, g->w), best = vf_set(-1);
-    for (int i = 0; i < book->trials / 2; i++) tried = vf_scale(tried, 1 / book->trial_ratio);
-    g->scale = g->qq = vf_zero();
-    g->down = vi_set(0);
-    for (int i = 0; i < book->trials; i++, tried = vf_scale(tried, book->trial_ratio)) {
-        for (int down = 0; down <= (book->signs == GROUP_SHIFT); down++) {
-            Rounded r;
-            round_at(book, g, tried, vi_set(-down), book->trial_length, &r);
-            const vf fitted = vf_max(safe_divide(r.qx, r.qq), vf_zero()), gained = explained(&r, fitted);
-            const vi better = vf_less(best, gained);
-            best = vf_max(gained, best);
-            g->scale = vf_select(better, fitted, g->scale);
-            g->qq = vf_select(better, r.qq, g->qq);
-            g->down = vi_select(better, vi_set(-down), g->down);
-        }
+    vf larger = likely_scale(book, g->x, g->w), smaller = larger, best = vf_set(-1);
+    try_scale(book, g, larger, vi_set(0), &best);
+    if (book->signs == GROUP_SHIFT) try_scale(book, g, larger, vi_set(-1), &best);
+    for (int i = 1; i < book->trials; i++) {
+        if (i % 2) larger = vf_scale(larger, book->trial_ratio);
+        else smaller = vf_scale(smaller, 1 / book->trial_ratio);
+        try_scale(book, g, i % 2 ? larger : smaller, g->down, &best);
     }
 }
 
@@ -111,25 +111,6 @@ KERNEL float choose_unit(const Codebook *book, const Groups *groups, int count) 
 INLINE float storable_unit(float d) {
     return d < 64 * F16_SMALLEST ? ceilf(d / F16_SMALLEST - 0x1p-6f) * F16_SMALLEST + 0.0f
                                  : float_of_half(half_of_float(d));
-}
-
-/* Gives the stored scales. */
-KERNEL vf round_under_unit(const Codebook *book, const Groups *g, vf unit, Rounded *r) {
-    const vf below = vf_sub(unrounded_scale(g->scale, unit), vf_set(0.5f));
-    const vf low = vf_min(stored_scale(book, below), vf_set(book->top_scale - 1.0f));
-    const vf high = vf_add(low, vf_set(1));
-    const vf low_scale = vf_mul(multiple_of(low), unit), high_scale = vf_mul(multiple_of(high), unit);
-    Rounded other;
-    round_at(book, g, low_scale, g->down, book->listed, r);
-    round_at(book, g, high_scale, g->down, book->listed, &other);
-    const vi better = vf_less(explained(r, low_scale), explained(&other, high_scale));
-    for (int i = 0; i < book->group / OCTET; i++) {
-        r->codes[i].words = vi_select(better, other.codes[i].words, r->codes[i].words);
-        r->codes[i].signs = vi_select(better, other.codes[i].signs, r->codes[i].signs);
-    }
-    r->qq = vf_select(better, other.qq, r->qq);
-    r->qx = vf_select(better, other.qx, r->qx);
-    return vf_select(better, high, low);
 }
 
 /* Least squares shrinks the weights, and a model feels that more than noise of the same size. This is a
@@ -170,7 +151,9 @@ KERNEL int encode_block(const Codebook *book, const char *from, const float *imp
     for (int i = 0; i < count; i++) {
         const Groups *g = &groups[i];
         Rounded r;
-        const vf stored = round_under_unit(book, g, vf_set(d * book->gain), &r), multiple = multiple_of(stored);
+        const vf unit = vf_set(d * book->gain), stored = stored_scale(book, unrounded_scale(g->scale, unit));
+        const vf multiple = multiple_of(stored);
+        round_at(book, g, vf_mul(multiple, unit), g->down, BATCH, &r);
         store_apart(scales + i, count, vf_truncate(stored));
         for (int octet = 0; octet < octets; octet++) {
             store_apart(words + i * octets + octet, RUN / OCTET, r.codes[octet].words);
@@ -182,8 +165,8 @@ KERNEL int encode_block(const Codebook *book, const char *from, const float *imp
         qx = vf_fma(vf_mul(g->top_weight, multiple), r.qx, qx);
         qq = vf_fma(vf_mul(g->top_weight, multiple), vf_mul(multiple, r.qq), qq);
     }
-    const uint16_t unit = half_of_float(fitted_unit(book, d, vf_first(vf_sum_across(xx)),
-                                                    vf_first(vf_sum_across(qx)), vf_first(vf_sum_across(qq))));
+    const uint16_t unit = half_of_float(fitted_unit(
+        book, d, vf_first(vf_sum_across(xx)), vf_first(vf_sum_across(qx)), vf_first(vf_sum_across(qq))));
     lay_out_blocks(book, &unit, scales, words, signs, 1, to);
     return 0;
 }

@@ -15,8 +15,7 @@ static const Kernels *kernels_named(const char *path) {
 static const Codebook *codebook_in(const Py_buffer *buffer) {
     const Codebook *book = buffer->buf;
     if ((size_t)buffer->len < sizeof *book || (uintptr_t)book % sizeof(float)) return NULL;
-    Py_ssize_t entries = book->listed;
-    for (int i = 0; i < book->size; i++) entries *= book->bins;
+    const Py_ssize_t entries = book->listed * book->cells;
     return (const char *)(shortlists(book) + entries) - (const char *)book == buffer->len ? book : NULL;
 }
 
@@ -39,12 +38,14 @@ static PyObject *encode(PyObject *module, PyObject *args) {
     const Py_ssize_t block_size = BLOCK * sizeof(float);
     const Py_ssize_t count = b[FLOATS].len / block_size, in_row = b[IMPORTANCE].len / block_size;
     const int valid = book && in_row && count % in_row == 0 && b[FLOATS].len == count * block_size &&
-                      holds(&b[IMPORTANCE], in_row * BLOCK, 4) && holds(&b[BLOCKS], count * book->block_bytes, 1);
+                      holds(&b[IMPORTANCE], in_row * BLOCK, 4) &&
+                      holds(&b[BLOCKS], count * book->block_bytes, 1);
     int faults = 0;
     Py_BEGIN_ALLOW_THREADS
     for (Py_ssize_t at = 0; valid && at < count; at += in_row) {
-        faults |= kernels_named(path)->encode(book, (const char *)b[FLOATS].buf + at * block_size, in_row,
-                                              b[IMPORTANCE].buf, (uint8_t *)b[BLOCKS].buf + at * book->block_bytes);
+        faults |=
+            kernels_named(path)->encode(book, (const char *)b[FLOATS].buf + at * block_size, in_row,
+                                        b[IMPORTANCE].buf, (uint8_t *)b[BLOCKS].buf + at * book->block_bytes);
     }
     Py_END_ALLOW_THREADS
     return finish(b, BUFFERS, valid, faults);
@@ -70,22 +71,21 @@ static PyObject *round_group(PyObject *module, PyObject *args) {
     enum { BOOK, TARGETS, ROOT, FEEDBACK, UNITS, VALUES, CODES, SCALES, LOSS, BUFFERS };
     Py_buffer b[BUFFERS];
     const char *path;
-    int trials, finalists;
     (void)module;
-    if (!PyArg_ParseTuple(args, "sy*iiy*y*y*y*w*w*w*w*", &path, b, &trials, &finalists, b + 1, b + 2, b + 3,
-                          b + 4, b + 5, b + 6, b + 7, b + 8))
+    if (!PyArg_ParseTuple(args, "sy*y*y*y*y*w*w*w*w*", &path, b, b + 1, b + 2, b + 3, b + 4, b + 5, b + 6,
+                          b + 7, b + 8))
         return NULL;
     const Codebook *book = codebook_in(b);
     const Py_ssize_t rows = b[LOSS].len / 4, size = book ? book->group : 0;
     const Py_ssize_t counts[BUFFERS] = {
-        [TARGETS] = size * rows, [ROOT] = size * size,              [FEEDBACK] = size * size, [UNITS] = rows,
-        [VALUES] = size * rows,  [CODES] = 2 * size / OCTET * rows, [SCALES] = rows,          [LOSS] = rows,
+        [TARGETS] = size * rows, [ROOT] = size * size,   [FEEDBACK] = size * size,
+        [UNITS] = rows,          [VALUES] = size * rows, [CODES] = 2 * size / OCTET * rows,
+        [SCALES] = rows,         [LOSS] = rows,
     };
-    int valid = book && rows % 8 == 0 && trials <= book->top_scale + 1 && finalists >= 1 &&
-                finalists <= MOST_FINALISTS;
+    int valid = book && rows % 8 == 0;
     for (int i = TARGETS; i < BUFFERS; i++) valid = valid && holds(&b[i], counts[i], 4);
-    const Group group = {rows,         trials,        finalists,    b[TARGETS].buf, b[ROOT].buf, b[FEEDBACK].buf,
-                         b[UNITS].buf, b[VALUES].buf, b[CODES].buf, b[SCALES].buf,  b[LOSS].buf};
+    const Group group = {rows,          b[TARGETS].buf, b[ROOT].buf,   b[FEEDBACK].buf, b[UNITS].buf,
+                         b[VALUES].buf, b[CODES].buf,   b[SCALES].buf, b[LOSS].buf};
     Py_BEGIN_ALLOW_THREADS
     if (valid) kernels_named(path)->round_group(book, &group);
     Py_END_ALLOW_THREADS
@@ -99,12 +99,13 @@ static PyObject *lay_out(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*", b, b + 1, b + 2, b + 3, b + 4, b + 5)) return NULL;
     const Codebook *book = codebook_in(b);
     const Py_ssize_t count = b[UNITS].len / 2, octets = count * (BLOCK / OCTET);
-    const int valid = book && holds(&b[UNITS], count, 2) && holds(&b[SCALES], count * BLOCK / book->group, 4) &&
-                      holds(&b[CODEWORDS], octets, 4) && holds(&b[SIGNS], octets, 4) &&
-                      holds(&b[BLOCKS], count * book->block_bytes, 1);
+    const int valid = book && holds(&b[UNITS], count, 2) &&
+                      holds(&b[SCALES], count * BLOCK / book->group, 4) && holds(&b[CODEWORDS], octets, 4) &&
+                      holds(&b[SIGNS], octets, 4) && holds(&b[BLOCKS], count * book->block_bytes, 1);
     Py_BEGIN_ALLOW_THREADS
     if (valid)
-        fastest->lay_out(book, b[UNITS].buf, b[SCALES].buf, b[CODEWORDS].buf, b[SIGNS].buf, count, b[BLOCKS].buf);
+        fastest->lay_out(book, b[UNITS].buf, b[SCALES].buf, b[CODEWORDS].buf, b[SIGNS].buf, count,
+                         b[BLOCKS].buf);
     Py_END_ALLOW_THREADS
     return finish(b, BUFFERS, valid, 0);
 }

@@ -1,7 +1,8 @@
 /* The nearest codeword under a weight for each coordinate, for a separate octet in each lane.
  *
  * Coarsely rounded magnitudes name a cell, whose shortlist has the codewords nearest to its middle. Those are
- * scored against the magnitudes themselves, each with the cheapest change of sign that parity would ask of it.
+ * scored against the magnitudes themselves, each with the cheapest change of sign that parity would ask of
+ * it.
  */
 
 /* Below this a value counts as zero: no f16 scale could show it, and its inverse might overflow. */
@@ -41,10 +42,10 @@ INLINE void consider(Best *best, vf score, vi word) {
 INLINE void find_shortlists(int size, const Codebook *book, const vf *ranks, int32_t starts[LANES]) {
     vf cell = vf_zero();
     for (int i = 0; i < size; i++) {
-        const vf bin = vf_fma(ranks[i], vf_set(book->bins_per_step), vf_set(book->first_bin));
+        const vf bin = vf_scale(ranks[i], book->bins_per_step);
         cell = vf_fma(cell, vf_set((float)book->bins), nearest_integer(vf_clamp(bin, 0, book->bins - 1.0f)));
     }
-    vi_store(starts, vf_truncate(vf_scale(cell, (float)book->listed)));
+    vi_store(starts, vf_truncate(vf_scale(cell, BATCH)));
 }
 
 /* `ranks` are the values on the scale where the levels are 0, 1, 2 and so on. A score is the weighted squared
@@ -75,7 +76,8 @@ INLINE void scan(int size, Scan kind, const Codebook *book, const vf *ranks, con
     Best first = {vf_set(INFINITY), vi_set(0)}, second = first;
     for (int done = 0; done < length; done += BATCH) {
         vi pairs[LANES];
-        for (int lane = 0; lane < LANES; lane++) pairs[lane] = vi_load(shortlists(book) + starts[lane] + done);
+        const uint16_t *batch = shortlists(book) + done * book->cells;
+        for (int lane = 0; lane < LANES; lane++) pairs[lane] = vi_load(batch + starts[lane]);
         vi_transpose(pairs);
         for (int at = 0; at < BATCH && done + at < length; at += ABREAST) {
             vi words[ABREAST];
@@ -109,7 +111,8 @@ INLINE void scan(int size, Scan kind, const Codebook *book, const vf *ranks, con
 
 INLINE vf level_in(int size, const Codebook *book, vi words, int i) {
     const int width = 16 / size;
-    return vf_of_int(vi_lookup(book->levels, vi_and(vi_shift_right(words, width * i), vi_set((1 << width) - 1))));
+    return vf_of_int(
+        vi_lookup(book->levels, vi_and(vi_shift_right(words, width * i), vi_set((1 << width) - 1))));
 }
 
 INLINE Code nearest_signed(int size, Scan kind, const Codebook *book, const vf *x, const vf *w, vf inverse,
@@ -167,7 +170,8 @@ INLINE Code nearest_shifted(Scan kind, const Codebook *book, const vf *x, const 
         down = vf_less(best[1].score, best[0].score);
         best[0].word = vi_select(down, best[1].word, best[0].word);
     }
-    for (int i = 0; i < OCTET; i++) levels[i] = vf_add(level_in(OCTET, book, best[0].word, i), shift_of(down));
+    for (int i = 0; i < OCTET; i++)
+        levels[i] = vf_add(level_in(OCTET, book, best[0].word, i), shift_of(down));
     return (Code){best[0].word, vi_and(down, vi_set(1))};
 }
 
@@ -187,7 +191,8 @@ KERNEL Code nearest(const Codebook *book, const vf *restrict x, const vf *restri
 }
 
 /* Where to start looking for a group's scale. The root of sum(x^4) / sum(x^2) follows the spread of ordinary
- * weights, and the size of a lone outlier. Every weight counts for something, so that none is clipped away. */
+ * weights, and the size of a lone outlier. Every weight counts for something, so that none is clipped away.
+ */
 KERNEL vf likely_scale(const Codebook *book, const vf *x, const vf *w) {
     vf largest = vf_zero(), total = vf_zero(), second = vf_zero(), fourth = vf_zero();
     for (int i = 0; i < book->group; i++) {
