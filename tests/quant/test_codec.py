@@ -73,7 +73,21 @@ def test_compare_sums_each_run_of_32(type, path):
         _, decoded, sums = packing.on_path(path, src, type)
         errors, runs = ((a).astype(np.float64).reshape(21, -1, 32) for a in (decoded - exact, exact))
         expected = [np.square(errors).sum(axis=2), np.square(runs).sum(axis=2), np.abs(runs).max(axis=2)]
-        np.testing.assert_allclose(sums, expected, rtol=1e-5)
+        np.testing.assert_allclose(sums[:3], expected, rtol=1e-5)
+        assert (np.abs(sums[3] - (errors * runs).sum(axis=2)) <= 1e-5 * np.sqrt(sums[0] * sums[1])).all()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("path", codec.SIMD_PATHS)
+@pytest.mark.parametrize("shared", [16, 32])
+def test_examine_finds_the_widest_gap_between_weights_that_changed_places(shared, path, monkeypatch):
+    monkeypatch.setenv(codec.SIMD_VARIABLE, path)
+    values, noise = np.random.default_rng(0).standard_normal((2, 5, 352), np.float32)
+    blocks = codec.pack(values + noise / 8, "q4_0")
+    weights, levels = (a.reshape(5, 11, -1, shared, 1) for a in (values, codec.unpack(blocks, "q4_0")))
+    gaps = ((weights - weights.swapaxes(3, 4)) * (levels < levels.swapaxes(3, 4))).max(axis=(2, 3, 4))
+    assert gaps.any()
+    np.testing.assert_array_equal(codec.examine(blocks, "q4_0", values, shared)[4], gaps)
 
 
 @pytest.mark.kernels

@@ -231,7 +231,7 @@ def _wild_blocks(sums: NDArray[np.float32], entry: Format, block: int) -> NDArra
         expected = with_usual(bounds.expected_error(entry, peak * peak, energy))
         limit = np.minimum(limit, bounds.WILD_RUN_ERRORS * expected + RUN * bounds.grain(entry) ** 2)
     # No encoder gives up every weight of a block.
-    blank = _is_blank(sums).reshape(-1, block // RUN).all(axis=1)
+    blank = np.asarray(_is_blank(sums).reshape(-1, block // RUN).all(axis=1))
     blank &= peak.reshape(len(blank), -1).max(axis=1) > 4 * bounds.grain(entry) + np.sqrt(energy.mean()) / RUN
     return np.union1d(_blocks_with(~(error <= limit), block), np.flatnonzero(blank))
 
@@ -257,7 +257,7 @@ def _acquitted(
     sums = codec.examine(blocks, held_as, source, min(RUN, levels.shared))
     error, energy, peak_squares, *_ = slopes.totals(sums, sums.shape[2])
     # No importance makes an encoder give up every weight, so a block of zeros gets no such allowance.
-    blank = _is_blank(sums).all(axis=1)
+    blank = np.asarray(_is_blank(sums).all(axis=1))
     limit = bounds.block_limit(levels, False, peak_squares, energy, source.shape[1])
     if weighted:
         limit = np.where(
