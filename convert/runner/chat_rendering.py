@@ -1,5 +1,6 @@
 """A chat as the model's own template writes it, with a check that the template kept its words."""
 
+import datetime
 import json
 import re
 from collections.abc import Iterator
@@ -9,6 +10,10 @@ from ggufsmith.base.context import Context
 from ggufsmith.errors import SourceError
 from ggufsmith.runner.texts.records import Chat, Message
 from ggufsmith.runner.texts.shapes import REASONING, strings_in
+
+# Some templates write today's date, which would change the output, and stop a run from resuming, overnight.
+_CLOCK = re.compile(r"""\bstrftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
+_TODAY = datetime.date(2025, 6, 16)
 
 
 def rendered_chat(chat: Chat, tokenizer: Any, name: str, ctx: Context) -> str:
@@ -62,7 +67,9 @@ def _folded(messages: list[Message], kept: tuple[str, ...]) -> list[Message]:
 def _render(tokenizer: Any, messages: list[Message], tools: list[Any] | None, in_parts: bool) -> str:
     if in_parts:
         messages = [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
-    text = str(tokenizer.apply_chat_template(messages, tools=tools, tokenize=False))
+    template = tokenizer.get_chat_template(tools=tools)
+    template = _CLOCK.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
+    text = str(tokenizer.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False))
     if in_parts and re.search(r"""\[\{['"]type['"]: ['"]text""", text):
         raise ValueError("it prints a list of parts")
     return text

@@ -172,3 +172,10 @@ def test_every_command_takes_a_list_and_an_iterator(tmp_path):
     scored = ggufsmith.evaluate(sorted(tmp_path.glob("*.gguf")), source, text=iter(records), tokens=32)
     assert ggufsmith.inspect(made.path).metadata["ggufsmith.calibration.tokens"] == matrix.tokens == 32
     assert ([score.path for score in scored.scores], scored.context) == ([made.path], 32)
+
+
+def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{{ strftime_now('%d %B %Y') }}" + tiny.CHAT_TEMPLATE
+    ids = token_ids(open_text([CHAT], noting(None)), tokenizer, 1000, noting(None))
+    assert tokenizer.decode(ids).startswith("16 June 2025<|im_start|>user")
