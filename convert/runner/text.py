@@ -75,13 +75,14 @@ def load_tokens(
         if text and ids:
             share = max(wanted // 2, wanted - len(ids))
             own = token_ids(text, tokenizer, share, ctx)[:share]
-            ids = _in_turns([own, ids[: wanted - len(own)]], context)
+            # Not in turns: a sample of every other chunk would then hold only one of the texts.
+            ids = own + ids[: wanted - len(own)]
         elif text:
             ids = token_ids(text, tokenizer, wanted, ctx)
     name = text.name if text else builtin.NAME
-    starts_with_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-    if starts_with_bos and ids[:1] != [tokenizer.bos_token_id]:
-        ids.insert(0, tokenizer.bos_token_id)
+    bos = leading_bos(tokenizer)
+    if bos is not None and ids[:1] != [bos]:
+        ids.insert(0, bos)
     if len(ids) < (tokens or MIN_TOKENS):
         fix = "give a longer text" + (" or ask for fewer tokens" if len(ids) >= MIN_TOKENS else "")
         raise SourceError(f"{name} has {len(ids):,} tokens, and {tokens or MIN_TOKENS:,} are needed; {fix}")
@@ -94,9 +95,15 @@ def load_tokens(
         ctx.note(f"{Path(name).name} gives only {chunks.size:,} tokens{advice}")
     elif chunks.size < count == wanted:
         ctx.note(f"{wanted:,} tokens were rounded down to {len(chunks)} chunks of {context}")
-    if starts_with_bos:
-        chunks[:, 0] = tokenizer.bos_token_id
+    if bos is not None:
+        chunks[:, 0] = bos
     return chunks
+
+
+def leading_bos(tokenizer: Any) -> int | None:
+    """The BOS token, if the tokenizer starts a text with it."""
+    bos: int | None = tokenizer.bos_token_id
+    return bos if tokenizer("a")["input_ids"][:1] == [bos] else None
 
 
 @contextmanager
@@ -157,11 +164,6 @@ def builtin_ids(records: Iterable[Record], tokenizer: Any, wanted: int) -> list[
             assert isinstance(record, Chat)
             ids += _first_ids(iter([record.as_text or ""]), tokenizer, wanted)
     return ids
-
-
-def _in_turns(texts: list[list[int]], context: int) -> list[int]:
-    runs = [[ids[start : start + context] for start in range(0, len(ids), context)] for ids in texts]
-    return list(itertools.chain(*builtin.evenly_mixed(runs, [list(map(len, each)) for each in runs])))
 
 
 def _record_ids(record: Record, tokenizer: Any, wanted: int, name: str, ctx: Context) -> list[int]:

@@ -26,10 +26,10 @@ def kinds_of(purpose: Literal["calibration", "evaluation"]) -> dict[str, list[Re
 
 def calibration_records() -> Iterator[Record]:
     kinds = list(kinds_of("calibration").values())
-    return evenly_mixed(kinds, [[len(_words(record).encode()) for record in kind] for kind in kinds])
+    return _evenly_mixed(kinds, [[len(_words(record).encode()) for record in kind] for kind in kinds])
 
 
-def evenly_mixed(kinds: Sequence[Sequence[Item]], sizes: Sequence[Sequence[int]]) -> Iterator[Item]:
+def _evenly_mixed(kinds: Sequence[Sequence[Item]], sizes: Sequence[Sequence[int]]) -> Iterator[Item]:
     """Merges the kinds so that each has the same share of any prefix as it has of the whole."""
 
     def placed(items: Sequence[Item], lengths: Sequence[int]) -> Iterator[tuple[float, Item]]:
