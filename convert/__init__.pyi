@@ -7,7 +7,7 @@ from .commands.edit.changes import MetadataChange
 from .commands.estimate import estimate
 from .commands.estimate.estimates import Estimate, RankMatrix, Sharding, SizeEstimate
 from .commands.evaluate import evaluate
-from .commands.evaluate.scores import Evaluation, Measurement, Score
+from .commands.evaluate.scores import Evaluation, KindScore, Measurement, Score
 from .commands.inspect import GroupSummary, Inspection, TensorSummary, inspect
 from .commands.quantize import dequantize, quantize
 from .commands.quantize_file import quantize_file
@@ -40,6 +40,7 @@ __all__ = [
     "GgufsmithError",
     "GroupSummary",
     "Inspection",
+    "KindScore",
     "Measurement",
     "MetadataChange",
     "NetworkError",

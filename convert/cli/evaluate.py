@@ -1,4 +1,4 @@
-"""`ggufsmith evaluate FILE... SOURCE --text TEXT`"""
+"""`ggufsmith evaluate FILE... SOURCE [--text TEXT]`"""
 
 import argparse
 import contextlib
@@ -14,8 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", metavar="FILE", nargs="+", help="a GGUF file, or any part of a split one")
     add("source", metavar="SOURCE", help="the checkpoint's folder, or its id on the hub")
-    add("--text", required=True, help=shared_flags.TEXT_FORMS)
-    add("--tokens", type=int, metavar="N", help="how much of the text to run (default: up to 8192)")
+    add("--text", help=f"{shared_flags.TEXT_FORMS} (default: a built-in text, scored by kind too)")
+    add(
+        "--tokens",
+        type=int,
+        metavar="N",
+        help="tokens to run (default: up to 8192, or 12288 built in)",
+    )
     add("--context", type=int, default=512, metavar="N", help="tokens in a chunk (default: 512)")
     add("--table", type=Path, metavar="FILE", help="save the table, in Markdown for a model card")
     add("--plot", type=Path, metavar="FILE", help="save size against divergence, as .png, .svg or .pdf")

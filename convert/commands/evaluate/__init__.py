@@ -13,21 +13,19 @@ from ggufsmith.base import extras
 from ggufsmith.base.context import Context, RunOptions
 from ggufsmith.base.options import PathLike, taking
 from ggufsmith.base.wording import listed
+from ggufsmith.commands.evaluate.chunks import SHORTEST_CONTEXT, chunks_of
 from ggufsmith.commands.evaluate.model_files import open_models
-from ggufsmith.commands.evaluate.scores import Evaluation, Measurement, Score
+from ggufsmith.commands.evaluate.scores import Evaluation, KindScore, Measurement, Score
 from ggufsmith.commands.verify import load_like, paired, with_weights_of
 from ggufsmith.commands.verify.hyperparameters import check_hyperparameters
 from ggufsmith.commands.verify.tokens import check_vocabulary
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.model.loading import Model
 from ggufsmith.runner.options import TextOptions
-from ggufsmith.runner.text import load_tokens, tokenizer_files_of
-from ggufsmith.runner.texts.sources import OpenText, open_text, path_of
+from ggufsmith.runner.texts.sources import open_text
 from ggufsmith.source.checkpoint import SourceOptions
 from ggufsmith.source.gguf_file import GgufFile
 
-DEFAULT_TOKENS = 8192
-_SHORTEST_CONTEXT = 8
 _TAIL = 0.999
 
 
@@ -37,7 +35,7 @@ class EvaluateRequest(RunOptions, SourceOptions, TextOptions):
     source: Any
 
     def problems(self) -> Iterator[str]:
-        yield from self.at_least(tokens=_SHORTEST_CONTEXT, context=_SHORTEST_CONTEXT)
+        yield from self.at_least(tokens=SHORTEST_CONTEXT, context=SHORTEST_CONTEXT)
 
 
 @taking(EvaluateRequest)
@@ -45,21 +43,22 @@ def evaluate(request: EvaluateRequest) -> Evaluation:
     """Scores each file against the checkpoint that it was made from, which is given as to `convert`.
 
     The first `tokens` of the text (8192, or all of a shorter one) are cut into chunks of `context`, and
-    the second half of each is scored, as by llama-perplexity. Needs torch and transformers.
+    the second half of each is scored, as by llama-perplexity. Without a `text`, a built-in one is used,
+    whose kinds share `tokens` (12288) equally and are also scored apart. Needs torch and transformers.
     """
     ctx, files = request.start(), request.files
     paths = [files] if isinstance(files, str | os.PathLike) else list(files)
     if not paths:
         raise UsageError("Name at least one GGUF file.")
     # Opening the source may mean downloading it, so the text comes first.
-    text = open_text(request.text, ctx)
+    text = None if request.text is None else open_text(request.text, ctx)
     opened = open_models(paths, ctx)
     models, references = [], []
     for file in opened:
         reference, _ = load_like(file, request.source, request, ctx.muted())
         references.append(reference)
         models.append(_as_model(file, reference, ctx))
-    ids = _chunks(text, reference, request.tokens, request.context, ctx)
+    name, ids, kinds = chunks_of(text, reference, request.tokens, request.context, ctx)
 
     for module in ("torch", "transformers"):
         extras.require(module, "evaluating a file")
@@ -69,9 +68,9 @@ def evaluate(request: EvaluateRequest) -> Evaluation:
         each.download()
     reference_loss, outcomes = compare(reference, models, ids, request.device, ctx)
     return Evaluation(
-        scores=tuple(map(_score, opened, outcomes)),
+        scores=tuple(_score(*pair, kinds, reference_loss) for pair in zip(opened, outcomes, strict=True)),
         source_perplexity=_perplexity(reference_loss),
-        text=path_of(text),
+        text=name,
         chunks=len(ids),
         context=ids.shape[1],
         scored_tokens=len(reference_loss),
@@ -100,32 +99,18 @@ def _as_model(file: GgufFile, source: Model, ctx: Context) -> Model:
     return with_weights_of(file, source, pairs)
 
 
-def _chunks(
-    text: OpenText, source: Model, tokens: int | None, context: int, ctx: Context
-) -> NDArray[np.int64]:
-    longest = source.metadata.get(f"{source.architecture}.context_length")
-    if isinstance(longest, int) and longest < context:
-        ctx.note(f"The model's context is only {longest} tokens, so the chunks are that long.")
-        context = longest
-    files = tokenizer_files_of(source)
-    default = max(1, DEFAULT_TOKENS // context) * context
-    return load_tokens(
-        text,
-        files,
-        tokens=tokens,
-        context=context,
-        ctx=ctx,
-        default=default,
-        if_short="so the errors are wide",
-    )
-
-
-def _score(file: GgufFile, outcome: tuple[NDArray[Any], NDArray[Any], NDArray[Any]] | str) -> Score:
+def _score(
+    file: GgufFile, outcome: Sequence[NDArray[Any]] | str, kinds: Sequence[str], source_loss: NDArray[Any]
+) -> Score:
     """`outcome` is each token's divergence, agreement and loss, or why there are none."""
     figures = [Measurement(math.nan, math.nan)] * 4
+    by_kind: tuple[KindScore, ...] = ()
     if not isinstance(outcome, str):
         divergence, agreement, loss = outcome
         figures = [_mean(divergence), _tail(divergence), _mean(agreement), _perplexity(loss)]
+        if kinds:
+            parts = np.split(np.stack([*outcome, source_loss]), len(kinds), 1)
+            by_kind = tuple(map(_kind_score, kinds, parts))
     tensors = file.tensors.values()
     return Score(
         path=file.paths[0],
@@ -138,6 +123,18 @@ def _score(file: GgufFile, outcome: tuple[NDArray[Any], NDArray[Any], NDArray[An
         top_agreement=figures[2],
         perplexity=figures[3],
         problem=outcome if isinstance(outcome, str) else None,
+        kinds=by_kind,
+    )
+
+
+def _kind_score(kind: str, values: NDArray[Any]) -> KindScore:
+    divergence, agreement, loss, source_loss = values
+    return KindScore(
+        kind=kind,
+        mean_divergence=_mean(divergence),
+        top_agreement=_mean(agreement),
+        perplexity=_perplexity(loss),
+        source_perplexity=_perplexity(source_loss),
     )
 
 

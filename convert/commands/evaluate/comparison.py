@@ -157,7 +157,7 @@ def compare(
             try:
                 skeleton = Skeleton(file, device)
                 heads[index] = _run(
-                    LayerStream(skeleton, ids, stream.workers), _Rounding(skeleton), name, ctx
+                    LayerStream(skeleton, ids, stream.workers, stream.shelf), _Rounding(skeleton), name, ctx
                 )
             except WeightError as error:
                 problems[index] = _cause(error)
@@ -191,9 +191,12 @@ def _run(stream: LayerStream, listener: Listener, name: str, ctx: Context) -> _H
         ctx.report(f"Running {name}", done, len(skeleton.layers), "layer")
         for _ in stream.run_layer(_Applying(listener)):
             pass
-    scored = torch.cat([batch[:, context // 2 : -1].flatten(0, 1) for batch in stream.head_inputs()])
-    scored = listener.inputs(skeleton.weight_name(skeleton.head), scored, True)
-    return _Head(skeleton, scored.split(_TOKENS_A_GROUP))
+    head = skeleton.weight_name(skeleton.head)
+    scored = [
+        stream.shelf.keep(listener.inputs(head, batch[:, context // 2 : -1].flatten(0, 1), True))
+        for batch in stream.head_inputs()
+    ]
+    return _Head(skeleton, stream.shelf.joined(scored).split(_TOKENS_A_GROUP))
 
 
 def _sum_bands(
@@ -230,5 +233,6 @@ def _sum_bands(
             except WeightError as error:
                 problems[index] = _cause(error)
         work = functools.partial(add, reference.band(start, stop), bands, start)
-        list(stream.workers.map(work, range(len(groups))))
+        for _ in stream.workers.map(work, range(len(groups))):
+            stream.shelf.rest()
     ctx.report("Comparing logits", vocabulary, vocabulary, "token")

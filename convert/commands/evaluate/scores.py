@@ -31,10 +31,22 @@ class Measurement(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class KindScore:
+    """One file on one kind of the built-in text, such as code or chats."""
+
+    kind: str
+    mean_divergence: Measurement
+    top_agreement: Measurement
+    perplexity: Measurement
+    source_perplexity: Measurement
+
+
+@dataclass(frozen=True, kw_only=True)
 class Score:
     """One file against the source. Divergences are in nats, and `top_agreement` is a fraction.
 
     If the file gives values that are not finite, `problem` says where, and the measurements are NaN.
+    `kinds` is empty for such a file, and on any text but the built-in one.
     """
 
     path: Path
@@ -45,6 +57,7 @@ class Score:
     top_agreement: Measurement
     perplexity: Measurement
     problem: str | None
+    kinds: tuple[KindScore, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,14 +77,22 @@ class Evaluation:
         return all(score.problem is None for score in self.scores)
 
     def markdown(self) -> str:
-        """A table for a model card, smallest file first."""
-        rows = [_row(score) for score in sorted(self.scores, key=lambda score: score.size)]
+        """A table for a model card, smallest file first. The built-in text's kinds get a second one."""
+        scores = sorted(self.scores, key=lambda score: score.size)
+        rows = list(map(_row, scores))
         rows.append(("source", "", "", "", "", "", str(self.source_perplexity)))
         caption = (
             f"KL divergence (KLD) from the source and standard errors, over {self.scored_tokens:,} tokens of "
             f"{_escaped(self.text.name)}: the second halves of {self.chunks} x {self.context}."
         )
-        return "\n".join([table(_COLUMNS, rows, markdown=True), "", caption, ""])
+        parts = [table(_COLUMNS, rows, markdown=True), caption]
+        if by_kind := [score for score in scores if score.kinds]:
+            kinds = [each.kind for each in by_kind[0].kinds]
+            parts += [
+                table(("file", *kinds), map(_row_of_kinds, by_kind), markdown=True),
+                f"Mean KLD on each kind of text, over {self.scored_tokens // len(kinds):,} tokens each.",
+            ]
+        return "\n\n".join(parts) + "\n"
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Saves size against divergence as a PNG, SVG or PDF file. Needs matplotlib."""
@@ -105,6 +126,10 @@ def _row(score: Score) -> tuple[str, ...]:
     figures = (score.mean_divergence, score.divergence_99_9, agreement, score.perplexity)
     shown = ("NaN" if score.problem else str(figure) for figure in figures)
     return _escaped(score.path.name), format_size(score.size), f"{score.bits_per_weight:.2f}", *shown
+
+
+def _row_of_kinds(score: Score) -> tuple[str, ...]:
+    return _escaped(score.path.name), *(str(each.mean_divergence) for each in score.kinds)
 
 
 def _plain(name: str) -> str:
