@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 # Weights that share a byte of signs, and are rounded together: one codeword of 8, or two of 4.
 OCTET = 8
 _WORD_BITS = 16
-_BATCH = 16
+_BATCH = 8
 # Rounding shrinks weights. The plain encoder undoes this share of that. Error feedback counts the squared
 # error along the target this much extra, which with a type's `stretch` also undoes about half.
 _RESTORED = 0.5
@@ -37,7 +37,7 @@ class Cells(NamedTuple):
     """Each weight of a codeword falls into one of a few bins, and together they name a cell."""
 
     bins: int  # evenly spaced, with their middles from the lowest level to the highest
-    listed: int  # codewords in a cell's shortlist, a multiple of 16; the plain encoder scores only 16
+    listed: int  # codewords in a cell's shortlist, a multiple of 8; the plain encoder scores only 16
     quick: int  # how many of them are scored to compare scales, a multiple of 4
 
 
@@ -84,7 +84,7 @@ def _tables(book: Codebook, ggml_id: int) -> bytes:
     indices[words] = np.arange(count)
     cells = book.cells
     head = struct.pack(
-        "=13i9f16s",
+        "=13i9f24s",
         *(ggml_id, gguf.GGML_QUANT_SIZES[type][1], size, book.group, book.signs, book.top_scale, count),
         *(cells.bins, cells.bins**size, cells.listed, cells.quick, book.trials, book.feedback_trials),
         *(book.gain, levels[0], (levels[-2] - levels[0]) / (len(levels) - 2)),

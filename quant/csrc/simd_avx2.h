@@ -74,6 +74,15 @@ INLINE void vi_transpose(vi rows[LANES]) {
     }
 }
 
+INLINE void vi_gather_fours(const char *table, const int32_t offsets[LANES], vi columns[4]) {
+    vi rows[4];
+    for (int i = 0; i < 4; i++) {
+        rows[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(load_16_bytes(table + offsets[i])),
+                                          load_16_bytes(table + offsets[i + 4]), 1);
+    }
+    transpose_each_half(rows, columns);
+}
+
 INLINE vi vi_load_i8(const int8_t *from) { return _mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from)); }
 INLINE vf vf_load_f16(const void *from) { return _mm256_cvtph_ps(load_16_bytes(from)); }
 

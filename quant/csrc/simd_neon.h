@@ -122,6 +122,15 @@ INLINE void vi_transpose(vi rows[LANES]) {
     for (int i = 0; i < LANES; i++) rows[i] = (vi){lows[i], highs[i]};
 }
 
+INLINE void vi_gather_fours(const char *table, const int32_t offsets[LANES], vi columns[4]) {
+    int32x4_t rows[LANES], lows[4], highs[4];
+    for (int i = 0; i < LANES; i++)
+        rows[i] = vreinterpretq_s32_u8(vld1q_u8((const uint8_t *)table + offsets[i]));
+    transpose_four(rows[0], rows[1], rows[2], rows[3], lows);
+    transpose_four(rows[4], rows[5], rows[6], rows[7], highs);
+    for (int i = 0; i < 4; i++) columns[i] = (vi){lows[i], highs[i]};
+}
+
 INLINE vi vi_load_i8(const int8_t *from) {
     const int16x8_t words = vmovl_s8(vld1_s8(from));
     return (vi){vmovl_s16(vget_low_s16(words)), vmovl_high_s16(words)};

@@ -83,6 +83,13 @@ INLINE void vi_transpose(vi rows[LANES]) {
     }
 }
 
+/* Lane i of columns[j] gets the j-th of the four integers that lie offsets[i] bytes into the table. */
+INLINE void vi_gather_fours(const char *table, const int32_t offsets[LANES], vi columns[4]) {
+    for (int i = 0; i < LANES; i++) {
+        for (int j = 0; j < 4; j++) memcpy(&columns[j].lane[i], table + offsets[i] + 4 * j, 4);
+    }
+}
+
 INLINE vi vi_load_i8(const int8_t *from) { EACH_LANE(vi, from[i]); }
 INLINE vi vi_load_u16(const void *from) { EACH_LANE(vi, load_u16((const char *)from + 2 * i)); }
 INLINE vf vf_load_f16(const void *from) {

@@ -24,10 +24,7 @@ static void pack(const Request *r, const Codebook *book) {
     const size_t count = r->cols / BLOCK, row_size = count * book->block_bytes;
     uint8_t *blocks = calloc(r->rows, row_size);
     char *decoded = calloc(r->rows, 4 * r->cols);
-    int64_t faults = 0;
-    for (int64_t row = 0; row < r->rows; row++)
-        faults |= neon_codebooks.encode(book, floats + 4 * row * r->cols, count, importance,
-                                        blocks + row * row_size);
+    const int64_t faults = neon_codebooks.encode(book, floats, r->rows, count, importance, blocks);
     neon_codebooks.decode(book, blocks, r->rows * count, decoded);
     fwrite(&faults, sizeof faults, 1, stdout);
     fwrite(blocks, row_size, r->rows, stdout);

@@ -12,7 +12,7 @@
 #define OCTET 8
 #define LARGEST_GROUP 32
 /* Shortlists are read this many codewords at a time. */
-#define BATCH 16
+#define BATCH 8
 
 enum { FAULT_NON_FINITE = 1, FAULT_RANGE = 2 };
 
@@ -28,15 +28,14 @@ typedef struct {
     int32_t type, block_bytes, size, group, signs, top_scale, codewords;
     /* A cell is a bin for each weight of a codeword, and its shortlist the `listed` words nearest to it. */
     int32_t bins, cells, listed;
-    /* Scales are compared on the first `quick` words of the shortlists. The rest is as in the type's record.
-     */
+    /* Scales are compared on the first `quick` words of each. The rest is as in the type's record. */
     int32_t quick, trials, feedback_trials;
     float gain;
     /* Searches take the levels to be evenly spaced, which they nearly are. */
     float lowest, step;
     float bins_per_step;
     float usual_level, trial_ratio, restored, stretch, shrinkage_cost;
-    int8_t levels[16];
+    int8_t levels[24]; /* with room to spare, so that no batch of a shortlist spans two cache lines */
 } Codebook;
 
 #define WORDS 65536
@@ -63,9 +62,9 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    /* One row of `count` blocks. `importance` has a weight for each column. Returns faults. */
-    int (*encode)(const Codebook *book, const char *from, ptrdiff_t count, const float *importance,
-                  uint8_t *to);
+    /* Rows of `count` blocks. `importance` has a weight for each column. Returns faults. */
+    int (*encode)(const Codebook *book, const char *from, ptrdiff_t rows, ptrdiff_t count,
+                  const float *importance, uint8_t *to);
     void (*decode)(const Codebook *book, const uint8_t *from, ptrdiff_t count, char *to);
     void (*round_group)(const Codebook *book, const Group *group);
     /* For each block an f16 d, its groups' scales, and the words and signs of its octets. */

@@ -10,6 +10,8 @@
 #define LEAST_WEIGHT 0x1p-16f
 #define RUN 32
 #define UNIT_TRIALS 8
+/* How much of each shortlist is scored for the codewords that are kept. */
+#define FINAL_LENGTH 16
 
 /* A group's codes, and the weighted sums of level * level and level * value. */
 typedef struct {
@@ -17,10 +19,15 @@ typedef struct {
     vf qq, qx;
 } Rounded;
 
-/* What is known of eight groups. `w` is a share of `top_weight`, and that of the block's largest. */
+/* A block's importance. `w` is a share of the largest in its group, and `tops` that of the block's largest.
+ */
 typedef struct {
-    const vf *x;
-    vf *w;
+    vf w[RUN], tops[2];
+} Weights;
+
+/* What is known of eight groups. */
+typedef struct {
+    const vf *x, *w;
     vf top_weight, scale, qq;
     vi down;
 } Groups;
@@ -40,19 +47,23 @@ KERNEL vi load_sideways(const char *from, vf *to) {
     return largest;
 }
 
-INLINE void normalize_weights(Groups *g, int size, vf block_top) {
-    vf top = vf_set(0x1p-126f);
-    for (int i = 0; i < size; i++) top = vf_max(top, g->w[i]);
-    for (int i = 0; i < size; i++) g->w[i] = vf_add(vf_div(g->w[i], top), vf_set(LEAST_WEIGHT));
-    g->top_weight = vf_add(vf_div(top, vf_max(block_top, top)), vf_set(LEAST_WEIGHT));
+KERNEL void load_weights(const float *importance, int size, Weights *to) {
+    const vf block_top = vf_max_across(vf_of_bits(load_sideways((const char *)importance, to->w)));
+    for (int group = 0; group < RUN / size; group++) {
+        vf *w = to->w + group * size, top = vf_set(0x1p-126f);
+        for (int i = 0; i < size; i++) top = vf_max(top, w[i]);
+        for (int i = 0; i < size; i++) w[i] = vf_add(vf_div(w[i], top), vf_set(LEAST_WEIGHT));
+        to->tops[group] = vf_add(vf_div(top, vf_max(block_top, top)), vf_set(LEAST_WEIGHT));
+    }
 }
 
 KERNEL void round_at(const Codebook *book, const Groups *g, vf scale, vi down, int length, Rounded *r) {
-    const vf inverse = safe_divide(vf_set(1), scale);
+    Located found[LARGEST_GROUP / OCTET];
+    locate(book, g->x, safe_divide(vf_set(1), scale), down, book->group / OCTET, found);
     vf qq = vf_zero(), qx = vf_zero();
     for (int at = 0; at < book->group; at += OCTET) {
         vf levels[OCTET];
-        r->codes[at / OCTET] = nearest(book, g->x + at, g->w + at, inverse, down, length, levels);
+        r->codes[at / OCTET] = nearest(book, found + at / OCTET, g->x + at, g->w + at, length, levels);
         for (int i = 0; i < OCTET; i++) {
             const vf weighted = vf_mul(g->w[at + i], levels[i]);
             qq = vf_fma(weighted, levels[i], qq);
@@ -128,18 +139,16 @@ INLINE void store_apart(int32_t *to, int apart, vi a) {
     for (int lane = 0; lane < LANES; lane++) to[lane * apart] = lanes[lane];
 }
 
-KERNEL int encode_block(const Codebook *book, const char *from, const float *importance, uint8_t *to) {
-    vf x[RUN], w[RUN];
+KERNEL int encode_block(const Codebook *book, const char *from, const Weights *weights, uint8_t *to) {
+    vf x[RUN];
     const vi largest = load_sideways(from, x);
     if (any_reaches(largest, FLOAT_EXPONENT)) return FAULT_NON_FINITE;
     if (any_reaches(largest, bits_of_float(EXCESSIVE))) return FAULT_RANGE;
-    const vf block_top = vf_max_across(vf_of_bits(load_sideways((const char *)importance, w)));
 
     const int size = book->group, count = RUN / size, octets = size / OCTET;
     Groups groups[2];
     for (int i = 0; i < count; i++) {
-        groups[i] = (Groups){.x = x + i * size, .w = w + i * size};
-        normalize_weights(&groups[i], size, block_top);
+        groups[i] = (Groups){.x = x + i * size, .w = weights->w + i * size, .top_weight = weights->tops[i]};
         search_scale(book, &groups[i]);
     }
     const float wanted = choose_unit(book, groups, count);
@@ -153,7 +162,7 @@ KERNEL int encode_block(const Codebook *book, const char *from, const float *imp
         Rounded r;
         const vf unit = vf_set(d * book->gain), stored = stored_scale(book, unrounded_scale(g->scale, unit));
         const vf multiple = multiple_of(stored);
-        round_at(book, g, vf_mul(multiple, unit), g->down, BATCH, &r);
+        round_at(book, g, vf_mul(multiple, unit), g->down, FINAL_LENGTH, &r);
         store_apart(scales + i, count, vf_truncate(stored));
         for (int octet = 0; octet < octets; octet++) {
             store_apart(words + i * octets + octet, RUN / OCTET, r.codes[octet].words);
@@ -171,12 +180,15 @@ KERNEL int encode_block(const Codebook *book, const char *from, const float *imp
     return 0;
 }
 
-KERNEL int encode_row(const Codebook *book, const char *from, ptrdiff_t count, const float *importance,
-                      uint8_t *to) {
+KERNEL int encode_rows(const Codebook *book, const char *from, ptrdiff_t rows, ptrdiff_t count,
+                       const float *importance, uint8_t *to) {
     int faults = 0;
-    for (ptrdiff_t i = 0; i < count; i++) {
-        faults |= encode_block(book, from + i * BLOCK * sizeof(float), importance + i * BLOCK,
-                               to + i * book->block_bytes);
+    for (ptrdiff_t column = 0; column < count; column++) {
+        Weights weights;
+        load_weights(importance + column * BLOCK, book->group, &weights);
+        for (ptrdiff_t i = column; i < rows * count; i += count)
+            faults |=
+                encode_block(book, from + i * BLOCK * sizeof(float), &weights, to + i * book->block_bytes);
     }
     return faults;
 }

@@ -34,7 +34,9 @@ KERNEL void attempt(const Codebook *book, const Group *group, const Rows *rows, 
                 moved[i] = vf_fma(vf_set(group->feedback[(at + i) * size + j]), errors[j], moved[i]);
         }
         for (int i = 0; i < OCTET; i++) wanted[i] = moved[i];
-        a->codes[at / OCTET] = nearest(book, wanted, rows->w + at, inverse, down, length, levels);
+        Located found;
+        locate(book, wanted, inverse, down, 1, &found);
+        a->codes[at / OCTET] = nearest(book, &found, wanted, rows->w + at, length, levels);
         vf left[OCTET];
         for (int i = 0; i < OCTET; i++) {
             a->values[at + i] = vf_mul(levels[i], scale);

@@ -7,4 +7,4 @@
 #include "encode.h"
 #include "feedback.h"
 
-#define KERNELS(name) {name, encode_row, decode_row, round_group, lay_out_blocks}
+#define KERNELS(name) {name, encode_rows, decode_row, round_group, lay_out_blocks}

@@ -42,11 +42,9 @@ static PyObject *encode(PyObject *module, PyObject *args) {
                       holds(&b[BLOCKS], count * book->block_bytes, 1);
     int faults = 0;
     Py_BEGIN_ALLOW_THREADS
-    for (Py_ssize_t at = 0; valid && at < count; at += in_row) {
-        faults |=
-            kernels_named(path)->encode(book, (const char *)b[FLOATS].buf + at * block_size, in_row,
-                                        b[IMPORTANCE].buf, (uint8_t *)b[BLOCKS].buf + at * book->block_bytes);
-    }
+    if (valid)
+        faults = kernels_named(path)->encode(book, b[FLOATS].buf, count / in_row, in_row, b[IMPORTANCE].buf,
+                                             b[BLOCKS].buf);
     Py_END_ALLOW_THREADS
     return finish(b, BUFFERS, valid, faults);
 }

@@ -38,25 +38,58 @@ INLINE void consider(Best *best, vf score, vi word) {
     best->score = vf_min(score, best->score);
 }
 
-/* Where each lane's shortlist starts. Clamping turns even a NaN into a bin. */
-INLINE void find_shortlists(int size, const Codebook *book, const vf *ranks, int32_t starts[LANES]) {
+/* A codeword's shortlist in each lane: its offset in the table, and its first batch of words in pairs. */
+typedef struct {
+    int32_t offsets[LANES];
+    vi pairs[BATCH / 2];
+} Shortlist;
+
+/* An octet on the scale where the levels are 0, 1, 2 and so on, and its codewords' shortlists. */
+typedef struct {
+    vf ranks[OCTET];
+    Shortlist lists[2];
+    vi down;
+} Located;
+
+INLINE vf shift_of(vi down) { return vf_select(down, vf_set(-SHIFT), vf_set(SHIFT)); }
+
+/* Clamping turns even a NaN into a bin. */
+INLINE void find_shortlist(int size, const Codebook *book, const vf *ranks, Shortlist *list) {
+    const vf bins = vf_set((float)book->bins);
     vf cell = vf_zero();
     for (int i = 0; i < size; i++) {
-        const vf bin = vf_scale(ranks[i], book->bins_per_step);
-        cell = vf_fma(cell, vf_set((float)book->bins), nearest_integer(vf_clamp(bin, 0, book->bins - 1.0f)));
+        const vf bin = vf_clamp(vf_scale(ranks[i], book->bins_per_step), 0, (float)book->bins - 1);
+        cell = vf_fma(cell, bins, nearest_integer(bin));
     }
-    vi_store(starts, vf_truncate(vf_scale(cell, BATCH)));
+    vi_store(list->offsets, vf_truncate(vf_scale(cell, BATCH * sizeof(uint16_t))));
+    vi_gather_fours((const char *)shortlists(book), list->offsets, list->pairs);
 }
 
-/* `ranks` are the values on the scale where the levels are 0, 1, 2 and so on. A score is the weighted squared
- * error less a constant. A field is masked but not shifted, and the coefficients make up for its place. */
-INLINE void scan(int size, Scan kind, const Codebook *book, const vf *ranks, const vf *w, int length,
-                 Best best[2]) {
+/* The first half of a search for `x * inverse`, for `count` octets, whose waits for the table then overlap.
+ * `down` is the direction of a shift that the whole group shares. */
+KERNEL void locate(const Codebook *restrict book, const vf *restrict x, vf inverse, vi down, int count,
+                   Located *restrict found) {
+    const vi kept_bits = vi_set(book->signs >= GROUP_SHIFT ? -1 : FLOAT_MAGNITUDE);
+    const vf per_step = vf_scale(inverse, 1 / book->step);
+    vf zero = vf_set(-book->lowest / book->step);
+    if (book->signs == GROUP_SHIFT) zero = vf_sub(zero, shift_of(down));
+    for (; count > 0; count--, x += OCTET, found++) {
+        found->down = down;
+        for (int i = 0; i < OCTET; i++)
+            found->ranks[i] = vf_fma(vf_of_bits(vi_and(vf_bits(x[i]), kept_bits)), per_step, zero);
+        if (book->size == OCTET) find_shortlist(OCTET, book, found->ranks, found->lists);
+        else
+            for (int part = 0; part < 2; part++)
+                find_shortlist(4, book, found->ranks + 4 * part, found->lists + part);
+    }
+}
+
+/* A score is the weighted squared error less a constant. A word's fields are masked but not shifted, and the
+ * coefficients make up for their places. */
+INLINE void scan(int size, Scan kind, const Codebook *book, const vf *ranks, const Shortlist *list,
+                 const vf *w, int length, Best best[2]) {
     const int width = 16 / size;
     const float above_zero = book->lowest / book->step;
-    int32_t starts[LANES];
-    find_shortlists(size, book, ranks, starts);
-
     vf square[OCTET], linear[OCTET], slope[OCTET], base[OCTET], pull = vf_zero();
     for (int i = 0; i < size; i++) {
         const float place = 1.0f / (float)(1 << width * i);
@@ -75,10 +108,10 @@ INLINE void scan(int size, Scan kind, const Codebook *book, const vf *ranks, con
 
     Best first = {vf_set(INFINITY), vi_set(0)}, second = first;
     for (int done = 0; done < length; done += BATCH) {
-        vi pairs[LANES];
-        const uint16_t *batch = shortlists(book) + done * book->cells;
-        for (int lane = 0; lane < LANES; lane++) pairs[lane] = vi_load(batch + starts[lane]);
-        vi_transpose(pairs);
+        vi later[BATCH / 2];
+        if (done)
+            vi_gather_fours((const char *)(shortlists(book) + done * book->cells), list->offsets, later);
+        const vi *pairs = done ? later : list->pairs;
         for (int at = 0; at < BATCH && done + at < length; at += ABREAST) {
             vi words[ABREAST];
             vf scores[ABREAST], extras[ABREAST];
@@ -115,19 +148,17 @@ INLINE vf level_in(int size, const Codebook *book, vi words, int i) {
         vi_lookup(book->levels, vi_and(vi_shift_right(words, width * i), vi_set((1 << width) - 1))));
 }
 
-INLINE Code nearest_signed(int size, Scan kind, const Codebook *book, const vf *x, const vf *w, vf inverse,
-                           int length, vf *levels) {
-    const vf per_step = vf_scale(inverse, 1 / book->step), lowest = vf_set(-book->lowest / book->step);
-    vf ranks[OCTET];
+INLINE Code nearest_signed(int size, Scan kind, const Codebook *book, const Located *at, const vf *x,
+                           const vf *w, int length, vf *levels) {
+    Best best[2][2];
+    for (int part = 0; part < OCTET / size; part++)
+        scan(size, kind, book, at->ranks + part * size, at->lists + part, w + part * size, length,
+             best[part]);
     vi minus[OCTET], odd = vi_set(0);
     for (int i = 0; i < OCTET; i++) {
-        ranks[i] = vf_fma(vf_abs(x[i]), per_step, lowest);
         minus[i] = vf_less(x[i], vf_zero());
         odd = vi_xor(odd, minus[i]);
     }
-    Best best[2][2];
-    for (int part = 0; part < OCTET / size; part++)
-        scan(size, kind, book, ranks + part * size, w + part * size, length, best[part]);
 
     Code code = {best[0][0].word, vi_set(0)};
     if (size == OCTET) {
@@ -157,15 +188,11 @@ INLINE Code nearest_signed(int size, Scan kind, const Codebook *book, const vf *
     return code;
 }
 
-INLINE vf shift_of(vi down) { return vf_select(down, vf_set(-SHIFT), vf_set(SHIFT)); }
-
-INLINE Code nearest_shifted(Scan kind, const Codebook *book, const vf *x, const vf *w, vf inverse, vi down,
-                            int length, vf *levels) {
-    const vf lowest = kind == ALONE ? vf_sub(vf_set(1), shift_of(down)) : vf_set(1);
-    vf ranks[OCTET];
-    for (int i = 0; i < OCTET; i++) ranks[i] = vf_fma(x[i], inverse, lowest);
+INLINE Code nearest_shifted(Scan kind, const Codebook *book, const Located *at, const vf *w, int length,
+                            vf *levels) {
     Best best[2];
-    scan(OCTET, kind, book, ranks, w, length, best);
+    scan(OCTET, kind, book, at->ranks, at->lists, w, length, best);
+    vi down = at->down;
     if (kind == WITH_SHIFTS) {
         down = vf_less(best[1].score, best[0].score);
         best[0].word = vi_select(down, best[1].word, best[0].word);
@@ -175,24 +202,21 @@ INLINE Code nearest_shifted(Scan kind, const Codebook *book, const vf *x, const 
     return (Code){best[0].word, vi_and(down, vi_set(1))};
 }
 
-/* The code nearest to `x * inverse` among the first `length` of each shortlist, and its signed levels.
- * `down` is the direction of a shift that the whole group shares. */
-KERNEL Code nearest(const Codebook *book, const vf *restrict x, const vf *restrict w, vf inverse, vi down,
-                    int length, vf *restrict levels) {
-    if (book->signs == GROUP_SHIFT) return nearest_shifted(ALONE, book, x, w, inverse, down, length, levels);
-    if (book->signs == OCTET_SHIFT)
-        return nearest_shifted(WITH_SHIFTS, book, x, w, inverse, down, length, levels);
+/* The second half: the best code among the first `length` of each shortlist, and its signed levels. */
+KERNEL Code nearest(const Codebook *book, const Located *restrict at, const vf *restrict x,
+                    const vf *restrict w, int length, vf *restrict levels) {
+    if (book->signs == GROUP_SHIFT) return nearest_shifted(ALONE, book, at, w, length, levels);
+    if (book->signs == OCTET_SHIFT) return nearest_shifted(WITH_SHIFTS, book, at, w, length, levels);
     if (book->signs == EVEN_SIGNS) {
-        return book->size == OCTET ? nearest_signed(OCTET, WITH_FLIP, book, x, w, inverse, length, levels)
-                                   : nearest_signed(4, WITH_FLIP, book, x, w, inverse, length, levels);
+        return book->size == OCTET ? nearest_signed(OCTET, WITH_FLIP, book, at, x, w, length, levels)
+                                   : nearest_signed(4, WITH_FLIP, book, at, x, w, length, levels);
     }
-    return book->size == OCTET ? nearest_signed(OCTET, ALONE, book, x, w, inverse, length, levels)
-                               : nearest_signed(4, ALONE, book, x, w, inverse, length, levels);
+    return book->size == OCTET ? nearest_signed(OCTET, ALONE, book, at, x, w, length, levels)
+                               : nearest_signed(4, ALONE, book, at, x, w, length, levels);
 }
 
 /* Where to start looking for a group's scale. The root of sum(x^4) / sum(x^2) follows the spread of ordinary
- * weights, and the size of a lone outlier. Every weight counts for something, so that none is clipped away.
- */
+ * weights, and the size of a lone outlier. All count for something, so that none is clipped away. */
 KERNEL vf likely_scale(const Codebook *book, const vf *x, const vf *w) {
     vf largest = vf_zero(), total = vf_zero(), second = vf_zero(), fourth = vf_zero();
     for (int i = 0; i < book->group; i++) {
