@@ -72,7 +72,7 @@ def _emulated_codewords(src, type, importance):
     size = formats.nbytes(type, src.shape)
     blocks = np.frombuffer(reply, np.uint8, size, 8).reshape(len(src), -1)
     decoded = np.frombuffer(reply, np.float32, offset=8 + size).reshape(src.shape)
-    return Packed(blocks, decoded, codec.compare(decoded.view(np.uint8), "f32", src))
+    return Packed(blocks, decoded, codec.examine(decoded.view(np.uint8), "f32", src, 16))
 
 
 def gguf_pack(values, type):
