@@ -18,7 +18,11 @@ from ggufsmith.runner.layer_stream import LayerStream, hidden_of
 # The matrices that add to the hidden state.
 _WRITERS = ("attn_output", "ssm_out", "ffn_down", "ffn_down_exps")
 # Attention and the feed-forward part predict much the same drift, so neither takes back all that it could.
-_SHARE = 0.6
+_SHARE = 0.8
+# Inputs predict only a few per cent of the drift, so the fit needs this much ridge for each column per token.
+_RIDGE = 15
+# A chunk's first token drifts a hundred times as far as the others. It counts as this many typical ones.
+_FARTHEST = 3
 
 
 class Drift:
@@ -30,7 +34,11 @@ class Drift:
         first = hidden_of(source.results[0])
         self.tokens = source.shelf.zeros((self._starts[-1], first.shape[-1]), first)
         for batch, (exact, drifted) in enumerate(zip(source.results, rounded.results, strict=True)):
-            self.of_batch(batch).copy_((hidden_of(exact) - hidden_of(drifted)).flatten(0, -2))
+            drift = (hidden_of(exact) - hidden_of(drifted)).flatten(0, -2)
+            lengths = drift.norm(dim=1, keepdim=True)
+            self.of_batch(batch).copy_(
+                drift * (_FARTHEST * lengths.median() / (lengths + 1e-30)).clamp(max=1)
+            )
             source.shelf.rest()
 
     def of_batch(self, batch: int) -> Any:
@@ -45,9 +53,10 @@ class Drift:
         return f"{block}.post_ffw_norm.weight" not in tensors
 
 
-def correction(model: Model, pull: Floats, hessian: Floats, damping: float) -> Floats:
+def correction(model: Model, pull: Floats, hessian: Floats, tokens: float) -> Floats:
     """What to add to a matrix, given the sums of the drift times its inputs, and of their products."""
     gain = model.metadata.get(f"{model.architecture}.residual_scale")
-    ridge = np.float32(damping * typical(hessian.diagonal()) or 1)
-    fitted: Floats = np.linalg.solve(hessian + ridge * np.eye(len(hessian), dtype=np.float32), pull.T).T
+    energies = hessian.diagonal() + np.float32(0.01 * typical(hessian.diagonal()) or 1)
+    ridge = np.diag(energies * np.float32(_RIDGE * len(hessian) / tokens))
+    fitted: Floats = np.linalg.solve(hessian + ridge, pull.T).T
     return fitted * np.float32(_SHARE / (gain if isinstance(gain, float) and gain else 1))

@@ -105,7 +105,9 @@ class _Jobs:
             enter_squares(squares, statistic, self._model)
             damping = self._damping(statistic)
             pull = statistic.pull
-            shift = None if pull is None else correction(self._model, pull, hessian, damping)
+            shift = (
+                None if pull is None else correction(self._model, pull, hessian, statistic.effective_tokens)
+            )
             plain = []
             for name in filter(self._wanted.__contains__, tensors):
                 reached.setdefault(name, set()).add(matrix)
