@@ -93,9 +93,9 @@ class Gatherer(Observer):
     def run_expert(self, expert: Expert, routing: Routing) -> tuple[Any, list[Statistic]]:
         tokens, weights = routing.of(expert.index)
         outputs = routing.hidden.new_empty(len(tokens), routing.hidden.shape[1])
-        routed = self._observe(expert, routing.hidden, tokens, weights if self._hessians else None, outputs)
+        routed = self._observe(expert, routing, tokens, weights if self._hessians else None, outputs)
         extra = self._extra_tokens(tokens, len(routing.hidden))
-        others = self._observe(expert, routing.hidden, extra, None, None)
+        others = self._observe(expert, routing, extra, None, None)
         found = []
         for matrices in routed or others:
             own, added = (part[matrices].total() if part else None for part in (routed, others))
@@ -107,12 +107,12 @@ class Gatherer(Observer):
         return outputs, found
 
     def _observe(
-        self, expert: Expert, hidden: Any, tokens: Any, weights: Any, outputs: Any
+        self, expert: Expert, routing: Routing, tokens: Any, weights: Any, outputs: Any
     ) -> dict[Matrices, Moments]:
         found: dict[Matrices, Moments] = {}
         for run in token_runs(len(tokens)):
             recorder = Recorder(self._wiring, expert.index)
-            result = expert(hidden[tokens[run]], recorder)
+            result = expert(routing.hidden[tokens[run]], recorder)
             if outputs is not None:
                 outputs[run] = result
             for matrices, inputs in recorder.take():
@@ -120,8 +120,11 @@ class Gatherer(Observer):
                 if weights is None:
                     moments.add(inputs)
                     continue
-                undoes = self._drift and self._drift.can_be_undone_by(matrices.tensors[0])
-                wanted = self._drift.tokens[tokens[run]] if self._drift and undoes else None
+                wanted = None
+                if self._drift and self._drift.can_be_undone_by(matrices.tensors[0]):
+                    # DeepSeek's routing weights add up to 2.5, and would multiply the correction by that.
+                    gain = routing.weights[tokens[run]].sum(1, keepdim=True).clamp(min=1)
+                    wanted = self._drift.tokens[tokens[run]] / gain
                 moments.add(inputs, _emphasis(inputs, weights[run]), wanted)
         return found
 
