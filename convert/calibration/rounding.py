@@ -53,8 +53,9 @@ def round_model(
         streams = [stream]
         if settings.effort == "high":
             streams.append(LayerStream(skeleton, session.ids, stream.workers, stream.shelf))
-        for each, saved in zip(streams, results or (), strict=False):
-            each.next_layer, each.results = journal.layers, saved
+        for each in streams if results else ():
+            # Taken out of the list, which would keep them in memory to the end.
+            each.next_layer, each.results = journal.layers, results.pop(0)
         jobs = _Jobs(stream, wanted, settings.expert_coverage, survey)
         for layer in range(journal.layers, stages):
             ctx.report("calibrating", layer, stages, "layers")

@@ -31,6 +31,7 @@ class Session:
         self.skeleton = Skeleton(model, settings.device, multiply_roughly if hessians else multiply)
         require_memory(self.skeleton, self.ids.size, hessians=hessians)
         model.download()
+        self._identity = model.identity or secrets.token_hex()
 
     def hidden_bytes_on_disk(self) -> int:
         """Two layers' hidden states are saved to resume from, beside those that do not fit in memory."""
@@ -45,11 +46,10 @@ class Session:
         write_imatrix(path, squares, datasets=names, chunks=len(self.ids), chunk_size=self.ids.shape[1])
 
     def fingerprint(self, *more: object) -> str:
-        """Changes with anything that results depend on, and every time for a source that cannot be told."""
+        """Changes with anything that results depend on, and with each run if the source cannot be told."""
         versions = [importlib.metadata.version(package) for package in ("ggufsmith", "torch", "transformers")]
         model = self.skeleton.model
-        source = model.identity or secrets.token_hex()
-        facts = (source, list(model.tensors), versions, self.settings.device, self.ids.shape, more)
+        facts = (self._identity, list(model.tensors), versions, self.settings.device, self.ids.shape, more)
         return hashlib.sha256(repr(facts).encode() + self.ids.tobytes()).hexdigest()
 
     def survey(self, store: Store, types: Sequence[str] = ()) -> Survey:

@@ -123,7 +123,10 @@ class LayerStream:
             args, kwargs = self.arguments(layer, batch)
             # Only the first layer's inputs are new: the others' are the results before them.
             args = args if self.next_layer else self.shelf.keep(args)
+            # Each batch has its own masks and rotations.
+            kwargs = {key: self.shelf.keep(value) for key, value in kwargs.items()}
             visits.append(_Visit(batch, args, kwargs, observer.listener()))
+            self.shelf.rest()
         forwards: dict[Any, Callable[..., Any]] = {}
         if experts:
             costly = (part for part in layer.children() if any(p.ndim > 1 for p in part.parameters()))
@@ -172,7 +175,7 @@ class LayerStream:
         if used[-1] >= rows:
             raise SourceError(f"the tokenizer gives the id {used[-1]}, and the embedding has {rows} rows")
         bands = np.split(used, np.flatnonzero(np.diff(used // 256)) + 1)
-        return torch.cat(
+        return self.shelf.joined(
             [self.skeleton.read(name, int(ids[0]), int(ids[-1]) + 1)[ids - ids[0]] for ids in bands]
         )
 

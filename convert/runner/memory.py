@@ -43,7 +43,10 @@ def require_memory(skeleton: Skeleton, tokens: int, *, hessians: bool) -> tuple[
     if free is None:
         return None, 0
     shared, per_thread = _memory_needed(skeleton, hessians=hessians)
-    hidden = 4 * _HIDDEN_COPIES * tokens * skeleton.views[skeleton.weight_name(skeleton.embedding)].shape[1]
+    one_copy = 4 * tokens * skeleton.views[skeleton.weight_name(skeleton.embedding)].shape[1]
+    hidden, model = _HIDDEN_COPIES * one_copy, skeleton.model
+    # The outputs of the expert that a thread runs are never on disk.
+    per_thread += one_copy * model.count("expert_used_count") // max(1, model.count("expert_count"))
     on_disk = hidden if device.type == "cpu" and hidden > (free - shared - per_thread) * _HIDDEN_SHARE else 0
     shared += hidden - on_disk
     if shared + per_thread > free:

@@ -1,11 +1,15 @@
 """What one calibration can give: several targets, an importance matrix, more effort, little memory."""
 
+import gc
+import weakref
+
 import gguf
 import numpy as np
 import pytest
+import torch
 
 import ggufsmith
-from ggufsmith.calibration import drift
+from ggufsmith.calibration import drift, store
 from ggufsmith.cli.main import convert_hf_to_gguf
 from ggufsmith.runner import memory, shelf
 from support import llama, tiny
@@ -121,3 +125,49 @@ def test_high_effort_brings_llama_cpp_closer_to_the_source(family, text, tmp_pat
     # A fault: each layer adds to the drift.
     monkeypatch.setattr(drift, "_SHARE", -drift._SHARE)
     assert high < normal < error("c.gguf", effort="high", **exact_ends)
+
+
+def test_high_effort_allows_for_the_scale_of_the_routing_weights(text, tmp_path):
+    """The same model twice: with a factor in its routing weights, and with it in its experts."""
+    down = {}
+    for scale in (2, 8):
+        live = tiny.model("deepseek_v3", routed_scaling_factor=float(scale))
+        with torch.no_grad():
+            live.model.layers[1].mlp.experts.down_proj *= 8 / scale
+        options = {"calibration": text, "calibration_tokens": 2048, "effort": "high", "pure": True}
+        source = tiny.save(live, tmp_path / f"{scale}")
+        path = ggufsmith.convert(source, tmp_path / f"{scale}.gguf", "q4_0", **options).path
+        blocks = arrays_in(path)["blk.1.ffn_down_exps.weight"]
+        down[scale] = scale * gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q4_0)
+    assert np.linalg.norm(down[8] - down[2]) < 0.01 * np.linalg.norm(down[2])
+
+
+def test_a_live_model_is_surveyed_once(text, tmp_path):
+    reports = []
+    options = {"calibration": text, "calibration_tokens": 64, "target_bpw": 7, "progress": reports.append}
+    ggufsmith.convert(tiny.model("llama"), tmp_path / "m.gguf", "q4_0", tokenizer=tiny.tokenizer(), **options)
+    assert [(now.stage, now.done) for now in reports].count(("measuring sensitivity", 1)) == 1
+
+
+def test_a_resumed_run_lets_go_of_the_hidden_states_that_it_loaded(text, tmp_path, monkeypatch):
+    loaded, alive, resume = [], [], store.Store.resume
+
+    def interrupt(now):
+        if (now.stage, now.done) == ("calibrating", 1):
+            raise KeyboardInterrupt
+
+    def watched(*given):
+        journal, results = resume(*given)
+        loaded.append(weakref.ref(results[0][0]))
+        return journal, results
+
+    def look(now):
+        if (now.stage, now.done) == ("calibrating", 2):
+            gc.collect()
+            alive.append(loaded[0]() is not None)
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(tmp_path / "m.gguf", text, progress=interrupt)
+    monkeypatch.setattr(store.Store, "resume", watched)
+    convert(tmp_path / "m.gguf", text, progress=look)
+    assert alive == [False]
