@@ -75,6 +75,8 @@ class Builder(Block):
         self.keys = keys
         self.fuse_gate_up = fuse_gate_up
         self.mtp = mtp
+        # A draft file holds the MTP layer even where the model's own file cannot.
+        self.is_draft = False
         # Whether the files say that MLX wrote them, and whether values then differ from transformers'.
         self.saved_by_mlx = saved_by_mlx
         self.changed_by_mlx = False

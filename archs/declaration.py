@@ -69,6 +69,8 @@ class Architecture:
     live_names: Mapping[str, str] = field(default_factory=dict)
     # Whether llama.cpp build 9222 lacks the architecture.
     newer_build: bool = False
+    # Whether llama.cpp runs its multi-token-prediction layer from a file of its own.
+    has_draft: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ def architecture(
     inputs_first: Literal["layers", "experts"] | None = None,
     live_names: Mapping[str, str] | None = None,
     newer_build: bool = False,
+    has_draft: bool = False,
 ) -> Callable[[Describe], Architecture]:
     """Makes an architecture of a function that describes its tensors.
 
@@ -137,6 +140,7 @@ def architecture(
             inputs_first,
             live_names or {},
             newer_build,
+            has_draft,
         )
 
     return decorate

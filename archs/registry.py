@@ -11,6 +11,7 @@ from typing import Any
 from ggufsmith.archs import families
 from ggufsmith.archs.config import shown, text_model_config
 from ggufsmith.archs.declaration import COMPANIONS, MAIN_KINDS, Architecture, FileKind
+from ggufsmith.archs.drafts import draft_of
 from ggufsmith.archs.traits import Tokenizer
 from ggufsmith.errors import SourceError, UnsupportedError
 
@@ -124,6 +125,8 @@ def declarations_of(config: Mapping[str, Any]) -> Iterator[Architecture]:
         by_type = not classes and set(model_types).intersection(known.model_types)
         if by_type or keys.intersection(map(_class_key, known.classes)):
             yield known
+            if known.has_draft:
+                yield draft_of(known)
 
 
 def find(config: Mapping[str, Any], file_kind: FileKind | None = None) -> Architecture:

@@ -66,6 +66,7 @@ _ROUTER = Router(normalize=False, keys=ROUTING_KEYS)
     _DEPTH,
     model_type=("deepseek_v3", "kimi_k2"),
     fuses_gate_up=True,
+    has_draft=True,
     hub_id="deepseek-ai/DeepSeek-V3",
     router=_ROUTER,
     key_defaults={"expert_gating_func": SOFTMAX},

@@ -41,6 +41,7 @@ class Glm4Moe(DeepseekMixture, AppendedMtp):
     ATTENTION_BIAS,
     Field("qk_norm", "use_qk_norm", kinds.flag, False, from_file=has_tensor("attn_q_norm.weight")),
     model_type="glm4_moe",
+    has_draft=True,
     hub_id="zai-org/GLM-4.5-Air",
     router=Router(SIGMOID, normalize=False, keys=ROUTING_KEYS),
     key_defaults={"expert_gating_func": SIGMOID},

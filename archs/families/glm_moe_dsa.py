@@ -76,6 +76,7 @@ def _layer_fault(h: GlmDsa) -> str | None:
     Require("rope_interleave", True, why="transformers and llama.cpp both rotate adjacent pairs in GLM-5"),
     Limit("plain layers", _layer_fault),
     model_type="glm_moe_dsa",
+    has_draft=True,
     hub_id="zai-org/GLM-5.1",
     router=Router(SIGMOID, normalize=False, keys=ROUTING_KEYS),
     key_defaults={"expert_gating_func": SIGMOID},

@@ -7,7 +7,6 @@ import numpy as np
 
 from ggufsmith.archs import (
     HYBRID_FIELDS,
-    UNWANTED_MTP,
     Block,
     Builder,
     Config,
@@ -20,9 +19,8 @@ from ggufsmith.archs import (
     Router,
     Tokenizer,
     View,
-    add_mtp_blocks,
     architecture,
-    count_mtp_layers,
+    blocks_with_mtp,
     decoder,
     delta_recurrence,
     embeddings_and_head,
@@ -33,7 +31,6 @@ from ggufsmith.archs import (
     kinds,
     mixture,
     mtp_count,
-    plus_one,
     qwen_feed_forward,
     reorder_values,
     shared_width,
@@ -91,6 +88,7 @@ _SETTINGS = (
     *decoder(**_SIZES, hidden=4096, ffn=12288, layers=32, kv_heads=4),
     *_SETTINGS,
     model_type=("qwen3_5_text", "qwen3_5"),
+    has_draft=True,
     hub_id="Qwen/Qwen3.5-9B",
     tokenizer=Tokenizer(implied_pre="qwen35"),
 )
@@ -108,6 +106,7 @@ def qwen3_5(h: Qwen35, m: Builder) -> None:
     *_SETTINGS,
     model_type=("qwen3_5_moe_text", "qwen3_5_moe"),
     fuses_gate_up=True,
+    has_draft=True,
     hub_id="Qwen/Qwen3.5-35B-A3B",
     router=Router(),
     tokenizer=Tokenizer(implied_pre="qwen35"),
@@ -118,34 +117,11 @@ def qwen3_5_moe(h: Qwen35Moe, m: Builder) -> None:
 
 
 def _blocks_with_attention(h: Qwen35, m: Builder) -> Iterator[Block]:
-    count = count_mtp_layers(h, m, lambda layer: m.usage.has_layer(f"mtp.layers.{layer}."))
-    adjust_norm = hybrid_norm(h, m)
-    if m.changed_by_mlx:
-        m.drop(r"mtp\.", "MLX's tools differ in which norms of this MTP layer they add 1 to", note=True)
-        count = 0
-    # The tensors that join an MTP layer to the model are stored once, and llama.cpp wants them in each.
-    kept = count == 1 and m.mtp
-    add_mtp_blocks(h, m, int(kept))
-    hybrid_keys(h, m)
-    embeddings_and_head(h, m, adjust_norm=adjust_norm)
-    for b in (*m.blocks("model.layers", h.layers), *m.blocks("mtp.layers", int(kept), shift=h.layers)):
+    embeddings_and_head(h, m, adjust_norm=hybrid_norm(h, m))
+    for b in blocks_with_mtp(h, m, in_module=True):
         hybrid_attention(h, b, _linear_attention)
         yield b
-        if b.index == h.layers:
-            b["nextn.eh_proj"] = m.take("mtp.fc.weight", h.hidden, 2 * h.hidden)
-            joints = {
-                "enorm": "pre_fc_norm_embedding",
-                "hnorm": "pre_fc_norm_hidden",
-                "shared_head_norm": "norm",
-            }
-            for name, module in joints.items():
-                b[f"nextn.{name}"] = plus_one(m.take(f"mtp.{module}.weight", h.hidden))
-    if not kept:
-        m.drop(
-            r"mtp\.",
-            "llama.cpp loads only one multi-token-prediction layer" if m.mtp else UNWANTED_MTP,
-            note=True,
-        )
+    hybrid_keys(h, m)
 
 
 def _linear_attention(h: DeltaNet, b: Block) -> None:

@@ -3,16 +3,18 @@
 from ggufsmith.archs import (
     ALL_LAYERS_SPARSE,
     HYBRID_FIELDS,
-    UNUSED_MTP,
     Block,
     Builder,
     DeltaNet,
+    Formula,
+    Mtp,
     QwenMixture,
     Rope,
     Router,
     Tokenizer,
     always_normalised,
     architecture,
+    blocks_with_mtp,
     concat,
     decoder,
     delta_recurrence,
@@ -26,7 +28,7 @@ from ggufsmith.archs import (
 )
 
 
-class Qwen3Next(DeltaNet, QwenMixture): ...
+class Qwen3Next(DeltaNet, QwenMixture, Mtp): ...
 
 
 @architecture(
@@ -49,19 +51,21 @@ class Qwen3Next(DeltaNet, QwenMixture): ...
     Rope(partial=0.25, width_key=True),
     always_normalised(default=True),
     *ALL_LAYERS_SPARSE,
+    # The config does not count it.
+    Formula("mtp", lambda h: 1),
     model_type="qwen3_next",
     fuses_gate_up=True,
+    has_draft=True,
     hub_id="Qwen/Qwen3-Next-80B-A3B-Instruct",
     router=Router(),
     tokenizer=Tokenizer(implied_pre="qwen2"),
 )
 def qwen3_next(h: Qwen3Next, m: Builder) -> None:
-    hybrid_keys(h, m)
     embeddings_and_head(h, m, adjust_norm=hybrid_norm(h, m))
-    for b in m.blocks("model.layers", h.layers):
+    for b in blocks_with_mtp(h, m, in_module=True, loaded=False):
         hybrid_attention(h, b, _linear_attention)
         qwen_feed_forward(h, b)
-    m.drop(r"(model\.)?mtp\.", UNUSED_MTP, note=True)
+    hybrid_keys(h, m)
 
 
 def _linear_attention(h: DeltaNet, b: Block) -> None:

@@ -6,6 +6,7 @@ from typing import Protocol
 from ggufsmith.archs import kinds
 from ggufsmith.archs.builder import Block, Builder
 from ggufsmith.archs.config import ABSENT
+from ggufsmith.archs.parts.arithmetic import plus_one
 from ggufsmith.archs.parts.dense import norms
 from ggufsmith.archs.parts.fields import Decoder
 from ggufsmith.archs.settings import Field
@@ -14,7 +15,9 @@ _OWN_TABLES = {
     "nextn.embed_tokens": "embed_tokens.weight",
     "nextn.shared_head_head": "shared_head.head.weight",
 }
-UNUSED_MTP = "llama.cpp does not load this architecture's multi-token-prediction layers"
+_MODULE_NORMS = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head_norm": "norm"}
+_DRAFT = "this architecture's draft file"
+UNUSED_MTP = "llama.cpp build 9222 does not load this architecture's multi-token-prediction layers"
 UNWANTED_MTP = "the multi-token-prediction layers were not wanted"
 
 
@@ -66,19 +69,28 @@ def add_mtp_blocks(h: Mtp, m: Builder, count: int) -> None:
         m.keys.update(block_count=h.layers + count, nextn_predict_layers=count)
 
 
-def blocks_with_mtp(h: AppendedMtp, m: Builder, *, loaded: bool = True) -> Iterator[Block]:
-    """The layers of a model that numbers its MTP layers after the others, as DeepSeek-V3 does."""
+def blocks_with_mtp(h: Mtp, m: Builder, *, loaded: bool = True, in_module: bool = False) -> Iterator[Block]:
+    """A model's layers, and then its MTP layers. Unless those are `loaded`, only a draft file gets them.
+
+    DeepSeek-V3 numbers them after the others. Qwen3.5 has them `in_module` `mtp`.
+    """
+    return (_blocks_with_module if in_module else _appended_blocks)(h, m, loaded)
+
+
+def _appended_blocks(h: Mtp, m: Builder, loaded: bool) -> Iterator[Block]:
     yield from m.blocks("model.layers", h.layers)
     marks = ("eh_proj", "enorm", "hnorm")
     count = count_mtp_layers(
         h, m, lambda n: any(m.has(f"model.layers.{h.layers + n}.{mark}.weight") for mark in marks)
     )
-    if not (loaded and m.mtp):
+    if not (m.is_draft or (loaded and m.mtp)):
         m.drop_layers(
             "model.layers", range(h.layers, h.layers + count), UNWANTED_MTP if loaded else UNUSED_MTP
         )
         return
     add_mtp_blocks(h, m, count)
+    if m.is_draft:
+        m.needs_newer_build.append(_DRAFT)
     for b in m.blocks("model.layers", count, start=h.layers):
         yield b
         b["nextn.eh_proj"] = b.take("eh_proj.weight", h.hidden, 2 * h.hidden)
@@ -88,5 +100,28 @@ def blocks_with_mtp(h: AppendedMtp, m: Builder, *, loaded: bool = True) -> Itera
             **{"nextn.enorm": "enorm", "nextn.hnorm": "hnorm", "nextn.shared_head_norm": "shared_head.norm"},
         )
         for name, source in _OWN_TABLES.items():
-            if b.has(source, published=h.mtp_tables):
+            if b.has(source, published=getattr(h, "mtp_tables", False)):
                 b[name] = b.take(source, h.vocab, h.hidden)
+
+
+def _blocks_with_module(h: Mtp, m: Builder, loaded: bool) -> Iterator[Block]:
+    count = count_mtp_layers(h, m, lambda layer: m.usage.has_layer(f"mtp.layers.{layer}."))
+    if m.changed_by_mlx:
+        m.drop(r"mtp\.", "MLX's tools differ in which norms of this MTP layer they add 1 to", note=True)
+        count = 0
+    yield from m.blocks("model.layers", h.layers)
+    wanted = m.is_draft or (loaded and m.mtp)
+    # The tensors that join an MTP layer to the model are stored once, and llama.cpp wants them in each.
+    if not wanted or count != 1:
+        unwanted = UNWANTED_MTP if loaded else UNUSED_MTP
+        why = "llama.cpp loads only one multi-token-prediction layer" if wanted else unwanted
+        m.drop(r"mtp\.", why, note=True)
+        return
+    add_mtp_blocks(h, m, 1)
+    if not loaded:
+        m.needs_newer_build.append(_DRAFT)
+    for b in m.blocks("mtp.layers", 1, shift=h.layers):
+        yield b
+        b["nextn.eh_proj"] = m.take("mtp.fc.weight", h.hidden, 2 * h.hidden)
+        for name, module in _MODULE_NORMS.items():
+            b[f"nextn.{name}"] = plus_one(m.take(f"mtp.{module}.weight", h.hidden))

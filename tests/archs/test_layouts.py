@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import ggufsmith
 from support import matching, tiny
+from support.mtp import with_mtp
 from support.tiny_configs import EXPERTS, LAYERS
 
 FIRST_FIVE = ("dbrx", "qwen3_moe", "minimax_m2", "granitemoe", "llama")
@@ -129,29 +130,6 @@ def test_vision_tower_is_dropped_with_a_note(family, wrapper, vision, layout, tm
     whole.lm_head.load_state_dict(text.lm_head.state_dict())
     result = assert_same_file(family, tmp_path, tiny.save(whole, tmp_path / "whole", layout=layout))
     assert any("vision" in note for note in result.notes)
-
-
-def with_mtp(family, tmp_path):
-    """transformers saves no MTP layers, so the last layer is copied under the names that publishers use."""
-    weights = matching.weights_of(tiny.checkpoint(family))
-    last = re.compile(rf".*\.layers\.{LAYERS - 1}\.")
-    layer = {last.sub("", name): value for name, value in weights.items() if last.match(name)}
-    hidden = tiny.config(family).hidden_size
-    joint = torch.linspace(-1, 1, 2 * hidden**2).reshape(hidden, -1)
-    if family.startswith("qwen"):
-        added = {f"mtp.layers.0.{name}": value for name, value in layer.items()} | {"mtp.fc.weight": joint}
-        norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
-        added |= {f"mtp.{name}.weight": torch.full([hidden], n / 4) for n, name in enumerate(norms)}
-    else:
-        layer |= {
-            f"{name}.weight": torch.full([hidden], n / 4)
-            for n, name in enumerate(("enorm", "hnorm", "shared_head.norm"))
-        }
-        layer["eh_proj.weight"] = joint
-        if family != "glm_moe_dsa":
-            layer["embed_tokens.weight"] = layer["shared_head.head.weight"] = weights["lm_head.weight"]
-        added = {f"model.layers.{LAYERS}.{name}": value for name, value in layer.items()}
-    return matching.altered(tiny.checkpoint(family), tmp_path / "mtp", weights=weights | added), added
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "glm_moe_dsa", "qwen3_5_text", "qwen3_5_moe_text"])
