@@ -42,7 +42,8 @@ def _by_octets(factor: Factor) -> _Groups:
     importance = np.square(root).sum(axis=1)[each[:, None, None], natural].sum(axis=2)
     picked = natural[each[:, None], np.argsort(-importance, axis=1, kind="stable")].reshape(-1, size)
     # Unlike Cholesky's method, this cannot fail. Reversing both axes makes the triangle a lower one.
-    root = np.linalg.qr(np.take_along_axis(root, picked[:, None, ::-1], axis=2), mode="r")[:, ::-1, ::-1]
+    backwards = np.take_along_axis(root, picked[:, None, ::-1], axis=2)
+    root = np.linalg.qr(backwards).R[:, ::-1, ::-1]
     same_octet = np.arange(size)[:, None] // OCTET == np.arange(size) // OCTET
     to_targets = np.take_along_axis(np.linalg.inv(shares), picked[:, :, None], axis=1)
     return _Groups(
