@@ -14,6 +14,7 @@ from typing import Any
 
 from measuring import CONVERT, measure, warm, weight_files
 
+import ggufsmith
 from ggufsmith.base import system
 
 
@@ -85,11 +86,15 @@ def headers(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def calibration(args: argparse.Namespace, scratch: Path) -> None:
-    """The memory that calibrating one layer of Qwen3-30B-A3B takes."""
-    model = checkpoint(scratch, "qwen3-30b-a3b", num_hidden_layers=1)
-    output = ("--outtype", "q4_0", "--outfile", scratch / "model.gguf")
-    cost = measure((*CONVERT, model, *output, "--calibration", args.text))
-    print(f"one layer calibrated in {cost.seconds:.0f} s and {cost.peak_bytes / 1e6:.0f} MB")
+    """What calibrating one layer of MiniMax-M2 takes, at the default number of tokens."""
+    model = checkpoint(scratch, "minimax-m2", num_hidden_layers=1)
+    output = ("--outtype", "q4_k_m", "--outfile", scratch / "model.gguf")
+    cost = measure((*CONVERT, model, *output, "--calibrate"))
+    tokens = ggufsmith.inspect(scratch / "model.gguf").metadata["ggufsmith.calibration.tokens"]
+    print(
+        f"one layer and the head, {tokens:,} tokens: {cost.seconds:.0f} s, {cost.cpu_seconds:.0f} CPU-s "
+        f"and {cost.peak_bytes / 1e6:.0f} MB"
+    )
 
 
 def kills(args: argparse.Namespace, scratch: Path) -> None:
@@ -134,15 +139,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--model", type=Path, help="a real checkpoint's folder, for dbrx and kills")
-    parser.add_argument("--text", type=Path, help="for calibration")
     parser.add_argument("--layers", type=int, default=48, help="for growth; 48 needs 80 GB of disk")
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--scratch", type=Path, default=Path())
     args = parser.parse_args()
     if args.case in ("dbrx", "kills") and not args.model:
         parser.error(f"{args.case} needs --model")
-    if args.case == "calibration" and not args.text:
-        parser.error("calibration needs --text")
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
         cases[args.case](args, Path(scratch))
 

@@ -18,12 +18,13 @@ class Cost(NamedTuple):
     seconds: float
     # The largest resident set of any one of the processes.
     peak_bytes: int
+    cpu_seconds: float
 
 
 def measure(*commands: Command, outputs: Iterable[Path] = ()) -> Cost:
     """Runs the commands one after another. The clock stops once `outputs` are on the disk."""
     os.sync()
-    peak = 0
+    peak, cpu_seconds = 0, 0.0
     started = time.perf_counter()
     for command in commands:
         with tempfile.TemporaryFile() as log:
@@ -36,10 +37,11 @@ def measure(*commands: Command, outputs: Iterable[Path] = ()) -> Cost:
                     f"{' '.join(map(str, command))} failed:\n{log.read().decode(errors='replace')[-3000:]}"
                 )
         peak = max(peak, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+        cpu_seconds += usage.ru_utime + usage.ru_stime
     for path in outputs:
         with path.open("r+b") as file:
             os.fsync(file.fileno())
-    return Cost(time.perf_counter() - started, peak)
+    return Cost(time.perf_counter() - started, peak, cpu_seconds)
 
 
 def weight_files(model: Path) -> list[Path]:

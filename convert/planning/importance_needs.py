@@ -14,7 +14,7 @@ TYPES_NEEDING_IMPORTANCE = frozenset(("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq
 def without_importance(label: str) -> str:
     return (
         f"{label} has codebook types that give nonsense unless the rounding knows which weights matter. "
-        "Give --imatrix FILE, or convert the checkpoint with --calibration TEXT. "
+        "Give --imatrix FILE, or convert the checkpoint with --calibrate or --calibration TEXT. "
         "The smallest output types that need neither are q2_k and iq3_s."
     )
 

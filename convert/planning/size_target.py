@@ -62,7 +62,7 @@ def fit_to_target(
         for name in candidates
     }
     if measured is None:
-        ctx.note("types were fitted to the target by a fixed rule; with --calibration they are measured")
+        ctx.note("types were fitted to the target by a fixed rule; with --calibrate they are measured")
     else:
         costs = _with_measured(costs, measured)
     offers = {
