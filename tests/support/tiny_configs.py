@@ -110,6 +110,17 @@ CONFIGS = {
     "qwen2": decoder,
     "mixtral": lambda s: wide_experts(s, head_dim=s.head),
     "mistral": lambda s: decoder(s, head_dim=s.head),
+    "ministral3": lambda s: decoder(
+        s,
+        head_dim=s.head,
+        rope_scaling=yarn(
+            original_max_position_embeddings=64,
+            factor=8.0,
+            mscale=1.0,
+            mscale_all_dim=1.0,
+            llama_4_scaling_beta=0.3,
+        ),
+    ),
     "qwen2_moe": shared_qwen_moe,
     "olmoe": lambda s: wide_experts(s, num_key_value_heads=HEADS),
     "gpt_oss": lambda s: wide_experts(
