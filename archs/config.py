@@ -9,6 +9,10 @@ from typing import Any, Final
 from ggufsmith.archs.kinds import Kind
 
 ABSENT: Final[Any] = object()
+# The `general.architecture` of every projector.
+PROJECTOR_ARCHITECTURE = "clip"
+# A projector's config also has, under these keys, the file of this name and the ids of its tokens by role.
+PREPROCESSOR, TOKEN_IDS = "preprocessor_config", "token_ids"
 
 
 class Hparams(SimpleNamespace):
@@ -55,6 +59,11 @@ def put(config: dict[str, Any], key: str, value: Any) -> None:
     config[last] = value
 
 
+def _file_and_key(key: str) -> tuple[str, str]:
+    first, _, rest = key.partition(".")
+    return (f"{PREPROCESSOR}.json", rest) if first == PREPROCESSOR else ("config.json", key)
+
+
 class Config:
     """Gives checked values, and collects the faults instead of stopping at the first."""
 
@@ -93,7 +102,8 @@ class Config:
             value = self.resolved[key] = self.checked(key, value, kind)
             return value
         if default is ABSENT:
-            self.problems.append(f"config.json gives no {key}: add it from the model's original config")
+            file, key = _file_and_key(key)
+            self.problems.append(f"{file} gives no {key}: add it from the model's original config")
         return default
 
     def checked(self, key: str, value: Any, kind: Kind) -> Any:
@@ -104,7 +114,8 @@ class Config:
             return ABSENT
 
     def malformed(self, key: str, value: Any, expected: str) -> None:
-        problem = f"config.json: {key} is {shown(value)}, but must be {expected}"
+        file, key = _file_and_key(key)
+        problem = f"{file}: {key} is {shown(value)}, but must be {expected}"
         if problem not in self.problems:
             self.problems.append(problem)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ggufsmith.archs import registry
-from ggufsmith.archs.config import shown
+from ggufsmith.archs.config import PROJECTOR_ARCHITECTURE, shown
 from ggufsmith.archs.declaration import Architecture, Declared, declare
 from ggufsmith.archs.facts import FileFacts, TensorReader, plain
 from ggufsmith.archs.tensor_usage import Shapes
@@ -29,6 +29,8 @@ def recover(
     `read` gives a small tensor's values by name. Some rope scalings are recorded nowhere else.
     """
     name = metadata.get("general.architecture")
+    if isinstance(name, str) and name == PROJECTOR_ARCHITECTURE:
+        raise UnsupportedError("a projector is only part of a checkpoint, and cannot be restored")
     candidates = list(registry.named(name))
     if not candidates:
         raise UnsupportedError(f"the architecture {shown(name)} is not one that can be restored")

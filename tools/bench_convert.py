@@ -14,8 +14,15 @@ from measuring import CONVERT, Command, Cost, measure, warm, weight_files
 ONE_STEP = ("f32", "f16", "bf16", "q8_0")
 
 
+def projector_beside(output: Path) -> Path:
+    return output.with_name(f"mmproj-{output.name}")
+
+
 def peer_commands(args: argparse.Namespace, outtype: str, output: Path) -> list[Command]:
     converter = (sys.executable, args.llama_cpp / "convert_hf_to_gguf.py", args.model, "--outtype")
+    if args.companions:
+        projector = (*converter, outtype, "--mmproj", "--outfile", projector_beside(output))
+        return [(*converter, outtype, "--outfile", output), projector]
     if outtype in ONE_STEP:
         return [(*converter, outtype, "--outfile", output)]
     between = output.with_name("bf16.gguf")
@@ -33,6 +40,7 @@ def main() -> None:
     parser.add_argument("--outtypes", default="q8_0,q4_0,q4_k_m")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scratch", type=Path, default=Path(), help="a folder on the disk to measure")
+    parser.add_argument("--companions", action="store_true", help="write the projector too; no K-quants")
     args = parser.parse_args()
 
     weights, outtypes = weight_files(args.model), args.outtypes.split(",")
@@ -42,12 +50,12 @@ def main() -> None:
         warm(weights)
         with tempfile.TemporaryDirectory(dir=args.scratch) as name:
             output = Path(name, "model.gguf")
+            outputs = [output, *[projector_beside(output)] * args.companions]
             if side == "llama.cpp":
-                cost = measure(*peer_commands(args, outtype, output), outputs=[output])
+                cost = measure(*peer_commands(args, outtype, output), outputs=outputs)
             else:
-                cost = measure(
-                    (*CONVERT, args.model, "--outtype", outtype, "--outfile", output), outputs=[output]
-                )
+                flags = ("--outtype", outtype, "--outfile", output, *["--companions"] * args.companions)
+                cost = measure((*CONVERT, args.model, *flags), outputs=outputs)
         costs[side, outtype].append(cost)
         print(f"{outtype:8}{side:10}{cost.seconds:8.2f} s{cost.peak_bytes / 1e6:7.0f} MB", flush=True)
 

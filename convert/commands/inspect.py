@@ -15,7 +15,8 @@ from ggufsmith.source.gguf_file import open_gguf
 
 # The first group with a matching part of the name takes a tensor.
 _GROUP_MARKS = {
-    "norms and biases": ("norm", ".bias"),
+    "norms and biases": ("norm", ".bias", ".ln1.", ".ln2.", "_ln."),
+    "projection": ("mm.", ".deepstack."),
     "routers": ("ffn_gate_inp",),
     "routed experts": ("_exps.",),
     "shared experts": ("_shexp.",),

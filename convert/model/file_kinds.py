@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from ggufsmith.archs.config import PROJECTOR_ARCHITECTURE
 from ggufsmith.archs.declaration import GENERAL_TYPES, FileKind
 from ggufsmith.gguf_io.header import MetaValue
 
@@ -11,7 +12,7 @@ def kind_of(metadata: Mapping[str, MetaValue], tensors: Collection[str]) -> File
     for kind, general_type in GENERAL_TYPES.items():
         if str(metadata.get("general.type")) == general_type:
             return kind
-    if str(metadata.get("general.architecture")) == "clip":
+    if str(metadata.get("general.architecture")) == PROJECTOR_ARCHITECTURE:
         # Older projectors state no type.
         return "projector"
     has_first_layer = any(name.startswith("blk.0.") for name in tensors)

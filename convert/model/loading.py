@@ -23,6 +23,7 @@ from ggufsmith.gguf_io.header import MetaValue
 from ggufsmith.model import card
 from ggufsmith.model.build_needs import build_notes
 from ggufsmith.model.file_kinds import kind_of
+from ggufsmith.model.image_settings import with_image_settings
 from ggufsmith.quant.recipes.applying import is_protected
 from ggufsmith.source.checkpoint import Checkpoint, SourceOptions, open_checkpoint
 from ggufsmith.source.stored import Stored
@@ -148,12 +149,15 @@ def load_model(
             ctx=ctx,
         )
 
+    config = checkpoint.config
+    if file_kind == "projector":
+        config = with_image_settings(checkpoint, reading.pre_tokenizer, ctx)
     try:
-        declared = declaring(checkpoint.config, shapes)
+        declared = declaring(config, shapes)
     except SourceError as error:
         # The tensors are wrong, but the config alone may be enough to check the tokenizer too.
         try:
-            vocabulary(declared_model(checkpoint.config, None, file_kind=file_kind))
+            vocabulary(declared_model(config, None, file_kind=file_kind))
         except GgufsmithError as further:
             raise SourceError(*dict.fromkeys(error.problems + further.problems)) from None
         raise

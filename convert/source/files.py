@@ -13,7 +13,9 @@ from ggufsmith.errors import SourceError, reported_as
 # The largest published tokenizer.json has about 35 MB.
 MAX_FILE_BYTES = 256 << 20
 TEMPLATE_FOLDER = "additional_chat_templates"
-_MODEL_FILES = ("config.json", "generation_config.json", "README.md")
+_MODEL_FILES = ("config.json", "README.md")
+# The model's own if it has them, and else those that were saved with the tokenizer.
+_EITHER = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 _HOLDS_TOKENS = re.compile("token|vocab|tekken|template")
 
 
@@ -95,8 +97,8 @@ class WithTokenizer(Files):
         return self._holder(name).describe(name)
 
     def _holder(self, name: str) -> Files:
-        if name == "generation_config.json" and name not in self._model.names():
-            return self._tokenizer
+        if name in _EITHER:
+            return self._model if name in self._model.names() else self._tokenizer
         return self._model if name in _MODEL_FILES else self._tokenizer
 
 

@@ -20,6 +20,7 @@ from ggufsmith.commands.verify.verdict import Check
 from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.gguf_io.header.values import brief
 from ggufsmith.model import sharding
+from ggufsmith.model.file_kinds import kind_of
 from ggufsmith.model.loading import Model
 from ggufsmith.quant import formats, q8align
 from ggufsmith.source.gguf_file import GgufFile
@@ -44,6 +45,7 @@ def require_llama_cpp(opened: GgufFile, prompt: str | None) -> None:
         raise UsageError(f"The prompt must have between 1 and {_MAX_PROMPT_BYTES} bytes of text.")
     reasons = {
         "has no tensors": not opened.tensors,
+        "is a projector": kind_of(opened.metadata, opened.tensors) == "projector",
         "holds one rank's share": sharding.read_rank(opened.metadata, opened.paths[0]) is not None,
         "is big-endian": opened.big_endian,
         "has q8align experts": q8align.check_version(opened.metadata),
