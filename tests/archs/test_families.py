@@ -27,16 +27,17 @@ def test_every_architecture_has_a_tiny_config_of_its_own():
 def test_matches_transformers_in_every_layout_and_restores(family, tmp_path):
     reference, published = tiny.model(family), tiny.checkpoint(family)
     path = matching.to_f32(published, tmp_path)
-    ids, logits = llama.logits(path)
-    expected = tiny.reference_logits(reference, ids)
-    assert len(ids) > 80
-    assert llama.logit_errors(logits, expected).max() < matching.tolerance(family)
+    for newer in matching.builds(family):
+        ids, logits = llama.logits(path, newer=newer)
+        expected = tiny.reference_logits(reference, ids)
+        assert len(ids) > 80
+        assert llama.logit_errors(logits, expected).max() < matching.tolerance(family), f"{newer=}"
 
     fused = matching.to_f32(tiny.checkpoint(family, layout="fused"), tmp_path, "fused.gguf")
     live = matching.to_f32(reference, tmp_path, "live.gguf", tokenizer=tiny.tokenizer())
     for other in fused, live:
         matching.assert_same_tensors(path, other)
-        np.testing.assert_array_equal(llama.logits(other)[1], logits)
+        np.testing.assert_array_equal(llama.logits(other, newer=newer)[1], logits)
 
     restored = tmp_path / "restored"
     ggufsmith.restore(path, restored)
@@ -45,6 +46,13 @@ def test_matches_transformers_in_every_layout_and_restores(family, tmp_path):
     assert loaded.config.model_type == ("llama" if family == "mistral" else family)
     torch.testing.assert_close(loaded.state_dict(), reference.state_dict(), rtol=0, atol=2e-7)
     assert llama.logit_errors(tiny.reference_logits(loaded, ids), expected).max() < 1e-10
+
+
+@pytest.mark.parametrize("family", [name for name, known in KNOWN.items() if known.newer_build])
+def test_build_9222_lacks_what_is_said_to_need_a_newer_one(family, tmp_path):
+    path = matching.to_f32(tiny.checkpoint(family), tmp_path)
+    assert llama.load(path, newer=True).returncode == 0
+    assert llama.load(path).returncode != 0
 
 
 @every_family
@@ -87,7 +95,8 @@ def test_fused_gate_and_up_run_and_restore(family, tmp_path):
     assert "blk.1.ffn_gate_up_exps.weight" in names
     assert "blk.1.ffn_up_exps.weight" not in names
     reference = tiny.model(family)
-    assert matching.worst_error(path, reference) < 1e-9
+    for newer in matching.builds(family):
+        assert matching.worst_error(path, reference, newer=newer) < matching.tolerance(family)
     ggufsmith.restore(path, tmp_path / "restored")
     torch.testing.assert_close(tiny.load(tmp_path / "restored").state_dict(), reference.state_dict())
 

@@ -48,11 +48,12 @@ def test_a_config_must_name_its_model(config):
         registry.find(config)
 
 
-def test_the_docs_list_every_class():
-    listed = (DOCS / "models.md").read_text(encoding="utf-8")
-    assert [
-        name for known in registry.built_in() for name in known.classes if f"`{name}`" not in listed
-    ] == []
+def test_the_table_of_models_is_current(tmp_path):
+    page = (DOCS / "models.md").read_text(encoding="utf-8")
+    copy = tmp_path / "models.md"
+    copy.write_text(re.sub(r".*`DbrxForCausalLM`.*\n", "", page), encoding="utf-8")
+    subprocess.run([sys.executable, DOCS.parent / "tools" / "write_model_table.py", copy], check=True)
+    assert copy.read_text(encoding="utf-8") == page, "run python tools/write_model_table.py"
 
 
 def test_the_plug_in_from_the_docs_installs_and_converts(tmp_path):

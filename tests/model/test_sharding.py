@@ -5,7 +5,7 @@ import pytest
 import ggufsmith
 from ggufsmith.archs import cuts
 from ggufsmith.model import sharding
-from support import llama, tiny
+from support import llama, matching, tiny
 from support.converted import converted
 from support.moe_blocks import trace
 from support.tiny_configs import HEADS, KV_HEADS
@@ -90,7 +90,7 @@ def test_fused_gate_and_up_are_each_cut(tmp_path):
 )
 def test_llama_cpp_refuses_a_rank(tmp_path, family, sizes):
     path = sharded(tiny.checkpoint(family), tmp_path, "f32", **sizes)[0]
-    done = llama.run("llama-simple", "-m", path, "-n", 1, "a")
+    done = llama.load(path, newer=matching.builds(family)[-1])
     assert done.returncode != 0 and "wrong shape" in done.stderr
 
 

@@ -45,6 +45,13 @@ def run(name, *args, newer=False):
     )
 
 
+def load(path, *, newer=False):
+    """Loads a file and runs a few tokens. The caller judges the exit status."""
+    with tempfile.TemporaryDirectory() as folder:
+        files = ("-m", path, "--output", Path(folder, "results.gguf"))
+        return run("llama-results", *files, "-p", "abcd", "-t", 1, "-c", 256, "--fit", "off", newer=newer)
+
+
 def logits(path, text=TEXT, *options, context=256, newer=False):
     """The text's token ids, and the logits after each of them, with nothing rounded to f16."""
     with tempfile.TemporaryDirectory() as folder:

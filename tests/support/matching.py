@@ -8,6 +8,7 @@ import numpy as np
 from safetensors.torch import load_file, save_file
 
 import ggufsmith
+from ggufsmith.archs import registry
 from support import llama, tiny
 
 # ggml takes GELU from a table of f16 values.
@@ -16,6 +17,15 @@ _GELU_FAMILIES = ("gemma2", "gemma3_text", "gpt2")
 
 def tolerance(family):
     return 1e-5 if family in _GELU_FAMILIES else 1e-9
+
+
+def declaration(family):
+    return registry.find({"model_type": family})
+
+
+def builds(family):
+    """The values of `newer` for the builds of llama.cpp that have the family."""
+    return (True,) if declaration(family).newer_build else (True, False)
 
 
 def to_f32(source, folder, name="model.gguf", **options):
