@@ -73,6 +73,9 @@ def is_askew(
     if rounding is Rounding.ERROR_FEEDBACK:
         most = _FEEDBACK_ERRORS * np.maximum(expected, expected.mean())
         variance = variance * np.fmin(1, most / found.error)
+    elif entry.levels is None:
+        # Nor by a variance above that of zeros, which would hide a misplaced row in a one-bit type.
+        variance = variance * np.fmin(1, found.energy / found.error)
     slack = leeway * np.hypot(play, _STANDARD_ERRORS * np.sqrt(variance))
     slack += 2 * bounds.grain(entry) * np.sqrt(found.energy * found.weights)
     above = (
