@@ -24,6 +24,9 @@ LOSSES = {
     "q5": 0.06,
     "q3": 0.2,
     "q2": 0.4,
+    "iq3": 0.3,
+    "iq2": 0.4,
+    "iq1": 0.55,
     "tq": 0.9,
 }
 
@@ -38,15 +41,15 @@ def assert_passes(path, source, **options):
     return result
 
 
-def skewed_imatrix(path, model):
+def skewed_imatrix(path, model, spread=1.5, massive=1e6):
     """Importance as uneven as a real model's, in which one column can outweigh the rest a million times."""
     generator = np.random.default_rng(0)
     entries = {}
     for tensor in ggufsmith.inspect(model).tensors:
         if len(tensor.shape) > 1 and tensor.name.startswith("blk."):
             matrices = tensor.shape[0] if len(tensor.shape) == 3 else 1
-            sums = generator.lognormal(0, 1.5, (matrices, tensor.shape[-1])).astype(np.float32)
-            sums[0, 7] = 1e6
+            sums = generator.lognormal(0, spread, (matrices, tensor.shape[-1])).astype(np.float32)
+            sums[0, 7] = massive
             entries[tensor.name] = sums, np.ones(matrices, np.float32)
     write_imatrix(path, entries, datasets=["made up"], chunks=1, chunk_size=1)
     return path
@@ -58,7 +61,11 @@ def test_each_recipes_file_is_verified_restored_and_inspected(tmp_path, family, 
     source = tiny.checkpoint(
         family, wide=True, **{"n_layers" if family == "dbrx" else "num_hidden_layers": 1}
     )
-    (planned,) = ggufsmith.convert(source, tmp_path / "m.gguf", recipe).files
+    imatrix = None
+    if recipe.startswith(("iq1", "iq2", "iq3")):
+        wide = ggufsmith.convert(source, tmp_path / "wide.gguf", "f16").path
+        imatrix = skewed_imatrix(tmp_path / "imatrix.gguf", wide, spread=0.3, massive=1)
+    (planned,) = ggufsmith.convert(source, tmp_path / "m.gguf", recipe, imatrix=imatrix).files
     result = assert_passes(planned.path, source)
     assert ["gibberish" in note for note in result.notes] == [True] * recipe.startswith("tq")
     assert max(tensor.error for tensor in result.tensors) <= loss_of(recipe)
