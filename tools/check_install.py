@@ -16,12 +16,15 @@ PROBE = """
 import importlib.util, pathlib, sys
 import ggufsmith
 from ggufsmith.quant import codec
+from ggufsmith.runner.texts import builtin
 
 assert pathlib.Path(ggufsmith.__file__).is_relative_to(sys.prefix), "the checkout was imported"
 for stranger in ("torch", "convert", "archs", "quant"):
     assert importlib.util.find_spec(stranger) is None, f"{stranger} is installed"
 for name in ggufsmith.__all__:
     getattr(ggufsmith, name)
+for purpose in ("calibration", "evaluation"):
+    assert len(builtin.kinds_of(purpose)) == 6, f"the {purpose} text is not installed whole"
 print("packers:", codec.simd_path(), "- DBRX:", ggufsmith.estimate("dbrx").parameters, "parameters")
 """
 

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -14,10 +15,14 @@ import ggufsmith
 from ggufsmith.cli.main import main
 from ggufsmith.commands.evaluate import comparison
 from ggufsmith.errors import SourceError, UsageError
+from ggufsmith.runner import memory, shelf
+from ggufsmith.runner.texts import builtin
+from ggufsmith.runner.texts.sources import OpenText
 from support import llama, tiny
 from support.converted import converted, with_sentencepiece, without_padding
 
 CONTEXT = 64
+KINDS = ["chats", "code", "data", "languages", "mathematics", "prose"]
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +140,53 @@ def test_results_do_not_depend_on_threads(files, source, text):
     assert evaluate(files["q4_0"], source, text, threads=1) == evaluate(
         files["q4_0"], source, text, threads=3
     )
+
+
+def test_hidden_states_on_disk_give_the_same_figures(files, source, text, monkeypatch):
+    expected = evaluate(files["q4_0"], source, text)
+    shelves, run = [], comparison._run
+    monkeypatch.setattr(memory, "_HIDDEN_SHARE", 0)
+    monkeypatch.setattr(shelf, "_SLAB_BYTES", 100_000)
+    monkeypatch.setattr(comparison, "_run", lambda *given: shelves.append(given[0].shelf) or run(*given))
+    assert evaluate(files["q4_0"], source, text) == expected
+    assert [type(each) for each in shelves] == [shelf.DiskShelf] * 2
+
+
+def test_each_builtin_kind_scores_as_it_does_alone(files, source):
+    result = evaluate(files["q4_0"], source, None, 12 * CONTEXT + 50)
+    assert (result.chunks, result.context) == (12, CONTEXT)
+    assert "rounded down to 2 x 64 of each kind" in result.notes[0]
+    score = result.scores[0]
+    assert [each.kind for each in score.kinds] == KINDS
+    means = [each.mean_divergence.value for each in score.kinds]
+    assert np.mean(means) == pytest.approx(score.mean_divergence.value)
+    for each, records in zip(score.kinds, builtin.kinds_of("evaluation").values(), strict=True):
+        alone = evaluate(files["q4_0"], source, OpenText(each.kind, records), 2 * CONTEXT)
+        assert alone.scores[0].kinds == ()
+        assert each.source_perplexity == pytest.approx(alone.source_perplexity, rel=1e-4)
+        for figure in ("mean_divergence", "top_agreement", "perplexity"):
+            assert getattr(each, figure) == pytest.approx(getattr(alone.scores[0], figure), rel=0.02)
+
+
+def test_the_command_needs_no_text_and_reports_each_kind(files, source, tmp_path, capsys):
+    arguments = [files["q8_0"], files["q4_0"], source, "--tokens", 200, "--table", tmp_path / "card.md"]
+    assert main(["evaluate", *map(str, arguments), "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["text"], printed["chunks"], printed["context"]) == ("the built-in text", 6, 33)
+    header, _, *rows = (
+        [cell.strip() for cell in line.strip("|").split("|")]
+        for line in (tmp_path / "card.md").read_text("utf-8").split("\n\n")[2].splitlines()
+    )
+    assert header == ["file", *KINDS]
+    for row, score in zip(rows, reversed(printed["scores"]), strict=True):
+        shown = [str(ggufsmith.Measurement(**each["mean_divergence"])) for each in score["kinds"]]
+        assert row == [Path(score["path"]).name, *shown]
+
+
+@pytest.mark.parametrize(("tokens", "message"), [(47, "48 tokens or more"), (10**6, "fewer tokens")])
+def test_tokens_that_the_builtin_kinds_cannot_share(files, source, tokens, message):
+    with pytest.raises(UsageError, match=message):
+        evaluate(files["q8_0"], source, None, tokens)
 
 
 def test_several_files_give_a_table_and_a_plot(files, source, text, tmp_path, capsys):
