@@ -2,6 +2,7 @@ from .base.progress import Progress
 from .calibration.coverage import ExpertCoverage
 from .commands.calibrate import Calibration, calibrate
 from .commands.convert import convert, plan
+from .commands.convert_lora import convert_lora
 from .commands.edit import EditResult, edit
 from .commands.edit.changes import MetadataChange
 from .commands.estimate import estimate
@@ -65,6 +66,7 @@ __all__ = [
     "WeightError",
     "calibrate",
     "convert",
+    "convert_lora",
     "dequantize",
     "edit",
     "estimate",

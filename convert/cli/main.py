@@ -1,4 +1,4 @@
-"""The two programs, and the one place where an error becomes a message and an exit code."""
+"""The programs, and the one place where an error becomes a message and an exit code."""
 
 import argparse
 import atexit
@@ -15,6 +15,7 @@ from ggufsmith.errors import GgufsmithError, UsageError
 
 COMMANDS = {
     "convert": "turn a Hugging Face checkpoint into a GGUF file",
+    "convert-lora": "turn a PEFT LoRA adapter into a GGUF file of its own",
     "quantize": "turn a GGUF file into one of another type",
     "plan": "show what a model will weigh, and how it divides between ranks",
     "calibrate": "write an importance matrix from a text",
@@ -48,6 +49,11 @@ def convert_hf_to_gguf(arguments: Sequence[str] | None = None) -> int:
     return _run("convert", "convert_hf_to_gguf", arguments)
 
 
+def convert_lora_to_gguf(arguments: Sequence[str] | None = None) -> int:
+    """`convert_lora_to_gguf ...`, which is `ggufsmith convert-lora ...`"""
+    return _run("convert-lora", "convert_lora_to_gguf", arguments)
+
+
 def _run(name: str, program: str, arguments: Sequence[str] | None) -> int:
     with interrupts.raised():
         try:
@@ -60,7 +66,7 @@ def _run(name: str, program: str, arguments: Sequence[str] | None) -> int:
 
 
 def _run_command(name: str, program: str, arguments: Sequence[str] | None) -> int:
-    command = importlib.import_module(f"ggufsmith.cli.{name}")
+    command = importlib.import_module(f"ggufsmith.cli.{name.replace('-', '_')}")
     summary = COMMANDS[name]
     parser = argparse.ArgumentParser(prog=program, description=f"{summary[0].upper()}{summary[1:]}.")
     command.add_arguments(parser)

@@ -97,7 +97,7 @@ def inspect(file: str | os.PathLike[str]) -> Inspection:
 
 
 def group_of(name: str) -> str:
-    if name == HEAD:
+    if name.startswith(HEAD):
         return "output head"
     return next((group for group, marks in _GROUP_MARKS.items() if any(map(name.count, marks))), "other")
 

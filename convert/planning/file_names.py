@@ -52,7 +52,8 @@ def _default_name(general: Mapping[str, Any], ftype: str, vocab_only: bool, *, s
         os.fsencode(stem)
     except UnicodeEncodeError:
         stem = os.fsdecode(stem.encode())  # The locale lacks a letter, so name the file in UTF-8.
-    return f"{stem}-{'vocab' if vocab_only else ftype.upper()}.gguf"
+    ending = "-LoRA" if general.get("general.type") == "adapter" else ""
+    return f"{stem}-{'vocab' if vocab_only else ftype.upper()}{ending}.gguf"
 
 
 def _harmless(text: object) -> str:

@@ -72,7 +72,7 @@ def open_checkpoint(source: Any, options: SourceOptions, ctx: Context, *, weight
 
     Without `weights`, `tensors` is empty.
     """
-    opener, tokenizer = _Opener(ctx), options.tokenizer
+    opener, tokenizer = Opener(ctx), options.tokenizer
     if isinstance(source, str | os.PathLike):
         parts = opener.stored(source, options, weights)
     elif options.revision is not None or options.remote:
@@ -119,7 +119,7 @@ class _Parts:
     saved_by_mlx: bool = False
 
 
-class _Opener:
+class Opener:
     """Opens the parts of one checkpoint, and remembers where each came from."""
 
     def __init__(self, ctx: Context) -> None:
@@ -168,7 +168,7 @@ class _Opener:
             source = path.parent
         repository = self.repository(source, options.revision, options.remote)
         chosen = chosen or repository.chosen
-        settings = _own_config(repository) if config is None else self._config(config)
+        settings = _own_config(repository) if config is None else self.config(config)
         found = Weights({})
         if weights:
             found = find_weights(repository, chosen or settings.get("transformers_weights"), self._ctx)
@@ -201,7 +201,7 @@ class _Opener:
             raise UsageError("a state dict needs its config: pass config=model.config")
         if tokenizer is None:
             raise UsageError("a model in memory needs its tokenizer: pass tokenizer= (object, folder or id)")
-        settings = self._config(config)
+        settings = self.config(config)
         contents = {"config.json": json.dumps(settings).encode()}
         if (generation := getattr(model, "generation_config", None)) is not None:
             contents["generation_config.json"] = generation.to_json_string().encode()
@@ -233,12 +233,12 @@ class _Opener:
             json.dumps([config, states, self._live_contents.hexdigest()]).encode()
         ).hexdigest()
 
-    def _config(self, config: Any) -> dict[str, Any]:
+    def config(self, config: Any, revision: str | None = None) -> dict[str, Any]:
         if not isinstance(config, str | os.PathLike):
             return live.config_of(config)
         if os.path.isfile(config):
             return json_object(read_bytes(Path(config)), str(config), code_page=True)
-        return _own_config(self.repository(config))
+        return _own_config(self.repository(config, revision))
 
 
 def _own_config(repository: Repository) -> dict[str, Any]:

@@ -135,5 +135,6 @@ def refuse_lone_adapter(repository: Repository) -> None:
         base = adapter.get("base_model_name_or_path") or "BASE_MODEL"
         raise SourceError(
             f"{repository} is an adapter with no base model. "
-            f"Give the base as the source: {base!s:.200} --lora {repository}"
+            f"Give the base as the source: {base!s:.200} --lora {repository}. "
+            "To keep the adapter in a file of its own, use convert_lora_to_gguf"
         )

@@ -29,6 +29,7 @@ def _protected_names(architecture: str) -> re.Pattern[str]:
 
 def is_protected(name: str, shape: Sequence[int], architecture: str) -> bool:
     """Whether the tensor is a norm, bias, router or the like, which is never quantized."""
+    name = name.removesuffix(".lora_a").removesuffix(".lora_b")
     return (
         math.prod(shape[:-1]) == 1
         or not name.endswith("weight")

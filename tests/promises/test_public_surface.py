@@ -36,7 +36,7 @@ def library_surface():
 def command_surface():
     for name in COMMANDS:
         parser = argparse.ArgumentParser(add_help=False)
-        importlib.import_module(f"ggufsmith.cli.{name}").add_arguments(parser)
+        importlib.import_module(f"ggufsmith.cli.{name.replace('-', '_')}").add_arguments(parser)
         flags = [flag for action in parser._actions for flag in action.option_strings or [action.dest]]
         yield f"ggufsmith-{name}", flags
 

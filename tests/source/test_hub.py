@@ -16,6 +16,7 @@ from support import tiny
 from support.folders import (
     WEIGHTS,
     assert_refused,
+    change_json,
     change_weights,
     copied,
     gguf_bytes,
@@ -24,6 +25,7 @@ from support.folders import (
     weights_of,
 )
 from support.hub import TOKEN
+from support.matching import assert_same_tensors
 from support.opening import open_checkpoint
 from support.quantizers import bitsandbytes_4bit, compressed, fp8, gptq, quantized_copies
 
@@ -321,14 +323,28 @@ def test_another_process_reads_only_its_own_rows(hub, folder):
     assert hub.weight_bytes == len(rows)
 
 
-def test_an_adapter_from_the_hub_on_a_streamed_base(hub, folder, tmp_path):
+@pytest.fixture
+def adapter(hub, tmp_path):
     adapter = tmp_path / "adapter"
     adapter.mkdir()
     (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 1}')
+    change_json(adapter / "adapter_config.json", base_model_name_or_path=MODEL)
     module = "base_model.model.model.layers.0.self_attn.q_proj"
     factors = {f"{module}.lora_A.weight": torch.ones(2, 128), f"{module}.lora_B.weight": torch.ones(256, 2)}
     set_weights(adapter, factors, "adapter_model.safetensors")
     hub.publish("owner/adapter", adapter)
+    return adapter
+
+
+@EITHER_WAY
+def test_an_adapter_file_needs_none_of_its_bases_weights(hub, folder, adapter, streamed, tmp_path):
+    fetched = ggufsmith.convert_lora("owner/adapter", tmp_path / "hub.gguf", remote=streamed).path
+    assert hub.weight_bytes < min(file.stat().st_size for file in folder.glob("*.safetensors")) / 10
+    here = ggufsmith.convert_lora(adapter, tmp_path / "here.gguf", base=folder).path
+    assert_same_tensors(fetched, here)
+
+
+def test_an_adapter_from_the_hub_on_a_streamed_base(folder, adapter):
     assert (
         tensors(MODEL, remote=True, lora="owner/adapter") == tensors(folder, lora=adapter) != tensors(folder)
     )

@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from ggufsmith.base.context import Context
 from ggufsmith.base.extras import require
@@ -28,7 +28,7 @@ _KNOWN_SWITCHES = (
     "megatron_config",
     "velora_config",
 )
-_UNSUPPORTED = ("lora_bias", "layer_replication", "alora_invocation_tokens")
+_UNSUPPORTED = ("lora_bias", "layer_replication", "invocation_string")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Adapter:
             used.insert(0, f"init_lora_weights={start!s:.40}")
         if used:
             raise UnsupportedError(
-                f"{self.where} uses {used[0]}, which is not merged here; {MERGE_WITH_PEFT}"
+                f"{self.where} uses {used[0]}, which is not applied here; {MERGE_WITH_PEFT}"
             )
 
     def names_in(self, key: str) -> list[str]:
@@ -60,11 +60,22 @@ class Adapter:
             raise self.fault(f"gives {rank!r:.40} as the rank of {target}")
         return rank
 
-    def scaling(self, target: str) -> float:
-        alpha, rank = self._setting_for(target, "lora_alpha", "alpha_pattern"), self.rank(target)
+    def alpha(self, target: str = "") -> float:
+        alpha = self._setting_for(target, "lora_alpha", "alpha_pattern")
         if type(alpha) not in (int, float) or not abs(alpha) < 1e30:
-            raise self.fault(f"gives {alpha!r:.40} as lora_alpha of {target}")
-        return float(alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank))
+            raise self.fault(f"gives {alpha!r:.40} as lora_alpha of {target or 'all layers'}")
+        return float(alpha)
+
+    def scaling(self, target: str) -> float:
+        rank = self.rank(target)
+        return self.alpha(target) / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
+
+    def invocation_tokens(self) -> list[int]:
+        """An activated LoRA (aLoRA) acts only from these tokens on."""
+        ids = self.settings.get("alora_invocation_tokens") or []
+        if not _are_token_ids(ids):
+            raise self.fault(f"gives {ids!r:.40} as its alora_invocation_tokens")
+        return ids
 
     def token_ids(self, module: str) -> list[int]:
         """The rows that were trained in this embedding or head."""
@@ -73,7 +84,7 @@ class Adapter:
             # A tied head that the settings do not name shares the embedding's rows.
             named = [value for target, value in ids.items() if module.endswith(target)]
             ids = (named or list(ids.values()))[0]
-        if not isinstance(ids, list) or not all(type(each) is int and 0 <= each < 1 << 24 for each in ids):
+        if not _are_token_ids(ids):
             raise self.fault(f"gives {ids!r:.40} as the trainable_token_indices of {module}")
         return ids
 
@@ -92,6 +103,10 @@ class Adapter:
         return self.settings.get(key, 8)
 
 
+def _are_token_ids(ids: object) -> TypeGuard[list[int]]:
+    return isinstance(ids, list) and all(type(each) is int and 0 <= each < 1 << 24 for each in ids)
+
+
 def from_repository(repository: Repository, ctx: Context) -> Adapter:
     settings = repository.files.json_object("adapter_config.json")
     name = next(filter(repository.has, _WEIGHT_FILES), None)
@@ -101,7 +116,7 @@ def from_repository(repository: Repository, ctx: Context) -> Adapter:
         )
     if settings is None or name is None:
         missing = "adapter_config.json" if settings is None else _WEIGHT_FILES[0]
-        raise SourceError(f"{repository} has no {missing}; give --lora the folder that PEFT saved")
+        raise SourceError(f"{repository} has no {missing}; give the adapter's folder, as PEFT saved it")
     tensors = read_weight_files(repository, [name], ctx).tensors
     return Adapter(str(repository), settings, strip_wrappers(tensors))
 

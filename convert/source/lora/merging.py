@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ggufsmith.base.context import Context
-from ggufsmith.errors import SourceError
+from ggufsmith.errors import SourceError, UnsupportedError, cut_short
 from ggufsmith.source.elements import row_count
 from ggufsmith.source.lora.adapters import Adapter, from_model, from_repository
 from ggufsmith.source.lora.places import EMBEDDING, HEAD, Place, place_of
@@ -16,6 +16,8 @@ from ggufsmith.source.raw import rows_from
 from ggufsmith.source.repository import Repository
 from ggufsmith.source.stored import Stored
 from ggufsmith.source.tiles import same_values
+
+_SHOWN = 8
 
 
 def merge_adapters(
@@ -31,13 +33,18 @@ def merge_adapters(
 
 
 def _merge(tensors: dict[str, Stored], config: dict[str, Any], adapter: Adapter, ctx: Context) -> None:
-    base = _Base(tensors)
+    if adapter.invocation_tokens():
+        raise UnsupportedError(
+            f"{adapter.where} acts only after its alora_invocation_tokens, so it cannot be merged; "
+            "convert_lora_to_gguf writes it as a file of its own"
+        )
+    base = Base(tensors)
     settings = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     changes = changes_of(adapter, base.sides, config.get("model_type"))
     embedding = base.names.get(Place(EMBEDDING))
     head = base.names.get(Place(HEAD))
     touches_vocabulary = any(
-        map(_is_vocabulary, (*changes.updates, *changes.replacements, *changes.token_rows))
+        map(is_vocabulary, (*changes.updates, *changes.replacements, *changes.token_rows))
     )
     if embedding and touches_vocabulary:
         stated = [each["tie_word_embeddings"] for each in (config, settings) if "tie_word_embeddings" in each]
@@ -56,7 +63,7 @@ def _merge(tensors: dict[str, Stored], config: dict[str, Any], adapter: Adapter,
         settings["vocab_size"] = row_count(tensors[embedding].shape)
 
 
-class _Base:
+class Base:
     """The checkpoint's tensors, found by the names that a live model gives them."""
 
     def __init__(self, tensors: dict[str, Stored]) -> None:
@@ -70,7 +77,7 @@ class _Base:
         self._parts: defaultdict[str, list[Place]] = defaultdict(list)
         for place in self.names:
             self._parts[place.name].append(place)
-        self._patches: defaultdict[str, list[Patch]] = defaultdict(list)
+        self.patches: defaultdict[str, list[Patch]] = defaultdict(list)
         self._problems: list[str] = []
 
     def replace(self, name: str, tensor: Stored) -> None:
@@ -107,20 +114,23 @@ class _Base:
         if not shares:
             self._does_not_fit(name, update.shape[update.matrices == 1 :])
         for own, rows, shift in shares:
-            self._patches[own].append(Patch(update, rows, shift))
+            self.patches[own].append(Patch(update, rows, shift))
 
-    def apply(self, adapter: Adapter) -> None:
-        if self._problems:
+    def check(self, adapter: Adapter, *further: str) -> None:
+        if problems := [*self._problems, *further]:
             wanted = adapter.settings.get("base_model_name_or_path")
             advice = (
                 f"it was trained on {wanted!s:.200}" if wanted else "use the model that it was trained on"
             )
             raise SourceError(
-                f"the adapter {adapter.where} does not fit this model; {advice}", *self._problems
+                f"the adapter {adapter.where} does not fit this model; {advice}", *cut_short(problems, _SHOWN)
             )
-        for name, patches in self._patches.items():
+
+    def apply(self, adapter: Adapter) -> None:
+        self.check(adapter)
+        for name, patches in self.patches.items():
             self.tensors[name] = MergedTensor(self.tensors[name], patches)
-        self._patches.clear()
+        self.patches.clear()
 
     def _shares(self, place: Place, shape: tuple[int, ...]) -> list[tuple[str, range, int]]:
         """Our tensors that hold the rows at `place`, each with those rows and their shift. [] if unfit."""
@@ -144,7 +154,7 @@ class _Base:
 
     @staticmethod
     def _may_replace(name: str, old: tuple[int, ...], new: tuple[int, ...]) -> bool:
-        return old == new or (_is_vocabulary(name) and old[1:] == new[1:])
+        return old == new or (is_vocabulary(name) and old[1:] == new[1:])
 
     def _does_not_fit(self, name: str, shape: tuple[int, ...]) -> None:
         owners = self._parts.get(place_of(name).name)
@@ -157,28 +167,28 @@ class _Base:
         )
 
 
-def _is_vocabulary(name: str) -> bool:
+def is_vocabulary(name: str) -> bool:
     return place_of(name).name in (EMBEDDING, HEAD)
 
 
 def _merge_tied(
-    base: _Base, embedding: str, head: str, changes: Changes, adapter: Adapter, ctx: Context
+    base: Base, embedding: str, head: str, changes: Changes, adapter: Adapter, ctx: Context
 ) -> bool:
     """Takes the changes to a tied embedding and head out of `changes`. Returns whether they stay tied."""
     saved = tuple(f"{module}.weight" for module in adapter.names_in("modules_to_save"))
     copies: dict[str, Stored] = {}
-    for name in list(filter(_is_vocabulary, changes.replacements)):
+    for name in list(filter(is_vocabulary, changes.replacements)):
         tensor = changes.replacements.pop(name)
         if name.endswith(saved):
             copies[head if place_of(name).name == HEAD else embedding] = tensor
         else:
             base.replace(embedding, tensor)
     # As in PEFT, the head's rows go in last.
-    trained = sorted(filter(_is_vocabulary, changes.token_rows), key=lambda name: name.endswith(HEAD))
+    trained = sorted(filter(is_vocabulary, changes.token_rows), key=lambda name: name.endswith(HEAD))
     rows = [changes.token_rows.pop(name) for name in trained]
     for each in rows:
         base.set_rows(embedding, each)
-    updated = list(filter(_is_vocabulary, changes.updates))
+    updated = list(filter(is_vocabulary, changes.updates))
     for name in updated:
         base.add(embedding, changes.updates.pop(name))
     base.apply(adapter)

@@ -32,6 +32,10 @@ class Update:
         sides = (self.b.stored.shape[0], self.a.stored.shape[1])
         return (self.matrices, *(sides[::-1] if self.transposed else sides))
 
+    @property
+    def rank(self) -> int:
+        return self.a.stored.shape[0] // self.matrices
+
     def add_to(self, values: Floats, start: int, scratch: Scratch) -> None:
         """`values` are the rows from `start` on, counted over all matrices."""
         _, height, _ = self.shape
@@ -39,7 +43,7 @@ class Update:
         while done < len(values):
             matrix, first = divmod(start + done, height)
             part = values[done : done + height - first]
-            left, right = self._factors(matrix, slice(first, first + len(part)), scratch)
+            left, right = self.factors(matrix, slice(first, first + len(part)), scratch)
             product = np.matmul(left, right, out=scratch.empty(part.shape, np.float32))
             product *= np.float32(self.scaling)
             part += product
@@ -54,8 +58,9 @@ class Update:
             if whole is not None:
                 yield from whole.spans(start)
 
-    def _factors(self, matrix: int, rows: slice, scratch: Scratch) -> tuple[Floats, Floats]:
-        rank = self.a.stored.shape[0] // self.matrices
+    def factors(self, matrix: int, rows: slice, scratch: Scratch) -> tuple[Floats, Floats]:
+        """Two matrices whose product is these rows of one matrix, before scaling."""
+        rank = self.rank
         a = self.a.array()[matrix * rank : (matrix + 1) * rank]
         b = self.b.array()[:, matrix :: self.matrices]
         a_type, b_type = self.a.stored.dtype, self.b.stored.dtype
