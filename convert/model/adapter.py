@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 from typing import Any
 
-import gguf
 import numpy as np
 
 from ggufsmith.archs.declaration import GENERAL_TYPES, Declared
@@ -45,7 +44,7 @@ def load_adapter(source: Any, reading: SourceOptions, ctx: Context, *, fuse_gate
         # An embedding is looked up and not multiplied, so llama.cpp takes its factors the other way round.
         tensors |= zip(factors, (b, a.transposed()) if name == EMBEDDING else (a, b), strict=True)
 
-    # As in llama.cpp's script, the size is that of the adapted matrices, and its sign marks an adapter.
+    # gguf's rules for names take a negative count for an adapter's.
     counts = (-sum(change.view.size for change in changes.values()), 0, 0, 0)
     general = card.general_metadata(
         checkpoint.files,
@@ -55,7 +54,6 @@ def load_adapter(source: Any, reading: SourceOptions, ctx: Context, *, fuse_gate
         parameter_counts=counts,
         ctx=ctx,
     )
-    general.setdefault("general.size_label", gguf.size_label(*counts))
     keys = {"general.architecture": base.architecture, **general, "general.type": GENERAL_TYPES["adapter"]}
     keys |= {"adapter.type": "lora", "adapter.lora.alpha": alpha}
     if tokens := adapter.invocation_tokens():

@@ -168,7 +168,7 @@ def test_command_writes_the_scripts_names_keys_and_types(adapter, tmp_path):
     flags = [str(folder), "--outtype", "q8_0", "--no-lazy", "--trust-remote-code"]
     assert convert_lora_to_gguf([*flags, "--dry-run"]) == 0 and not list(folder.glob("*.gguf"))
     assert main(["convert-lora", *flags, "--verify"]) == 0
-    [path] = folder.glob("Pirate-*-Q8_0-LoRA.gguf")
+    path = folder / "Pirate-Q8_0-LoRA.gguf"
     read = gguf.GGUFReader(path)
     keys = {key: field.contents() for key, field in read.fields.items()}
     assert keys["general.type"] == "adapter" and keys["general.architecture"] == "llama"

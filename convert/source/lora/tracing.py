@@ -14,7 +14,7 @@ Indices = NDArray[np.intp]
 # By the names of the source tensors that they change.
 Patches = Mapping[str, Sequence[Patch]]
 
-_ORIGIN = np.dtype([("update", int), ("matrix", int), ("row", int), ("column", int), ("gain", float)])
+_UPDATE, _MATRIX, _ROW, _COLUMN = range(4)
 _UNTOUCHED = -1
 
 
@@ -40,51 +40,47 @@ class Term(NamedTuple):
 def terms_of(view: View, matrix: int, patches: Patches) -> list[Term]:
     """Reads the terms off the matrix's first column and one row of each, and checks them on a diagonal."""
     height, width = view.shape[-2:]
-    updates: list[Update] = []
+    scaled: list[tuple[Update, float]] = []
 
-    def origins(rows: Indices, columns: Indices) -> NDArray[np.void]:
-        return _origins(view, (matrix * height + rows) * width + columns, patches, updates)
+    def origins(rows: Indices, columns: Indices) -> Indices:
+        return _origins(view, (matrix * height + rows) * width + columns, patches, scaled)
 
     steps = np.arange(max(height, width))
-    first, diagonal = origins(steps[:height], steps[:1]), origins(steps % height, steps % width)
-    expected = first[steps % height]
+    rows, columns = steps % height, steps % width
+    first = origins(steps[:height], steps[:1])
+    expected, unseen = first[:, rows], first[_UPDATE] != _UNTOUCHED
     terms = []
-    touched = first["update"] != _UNTOUCHED
-    while touched.any():
-        top = int(touched.argmax())
-        start = first[top]
-        own = (first["update"] == start["update"]) & (first["matrix"] == start["matrix"])
-        touched &= ~own
+    while unseen.any():
+        top = int(unseen.argmax())
+        number, part, row, _ = first[:, top].tolist()
+        own = (first[_UPDATE] == number) & (first[_MATRIX] == part)
+        unseen &= ~own
         line = origins(steps[top : top + 1], steps[:width])
-        turned = bool((line["row"] != start["row"]).any())
-        down, across = ("column", "row") if turned else ("row", "column")
-        crossing = own[steps % height]
-        expected[across][crossing] = line[across][steps[crossing] % width]
-        if (first["gain"][own] != start["gain"]).any():
-            raise NotLowRank
-        update, gain = updates[start["update"]], float(start["gain"])
-        terms.append(
-            Term(update, int(start["matrix"]), own.nonzero()[0], first[down][own], line[across], turned, gain)
-        )
-    if (diagonal != expected).any():
+        turned = bool((line[_ROW] != row).any())
+        down, across = (_COLUMN, _ROW) if turned else (_ROW, _COLUMN)
+        np.copyto(expected[across], line[across][columns], where=own[rows])
+        update, gain = scaled[number]
+        terms.append(Term(update, part, own.nonzero()[0], first[down][own], line[across], turned, gain))
+    if not np.array_equal(origins(rows, columns), expected):
         raise NotLowRank
     return terms
 
 
-def _origins(view: View, elements: Indices, patches: Patches, updates: list[Update]) -> NDArray[np.void]:
-    """Which element of which update is added to each element. The updates are numbered in `updates`."""
-    found = np.zeros(len(elements), _ORIGIN)
-    found["update"] = _UNTOUCHED
+def _origins(view: View, elements: Indices, patches: Patches, scaled: list[tuple[Update, float]]) -> Indices:
+    """[4, elements]: the update, its matrix, row and column that are added to each element.
+
+    An update is given by its place in `scaled`, where it is put with what the view multiplies it by.
+    """
+    found = np.full((4, len(elements)), _UNTOUCHED, np.intp)
     for leaf, places, inner, gain in _traced(view, elements, np.arange(len(elements)), 1.0):
         rows, columns = np.divmod(inner, leaf.shape[-1])
         for update, held, shift in patches.get(leaf.name, ()):
-            if update not in updates:
-                updates.append(update)
+            if (update, gain) not in scaled:
+                scaled.append((update, gain))
             inside = (held.start <= rows) & (rows < held.stop)
-            at = places[inside]
-            found["update"][at], found["gain"][at] = updates.index(update), gain
-            found["matrix"][at], found["row"][at] = np.divmod(rows[inside] + shift, update.shape[1])
-            found["column"][at] = columns[inside]
+            origin = (scaled.index((update, gain)), *np.divmod(rows[inside] + shift, update.shape[1]))
+            for line, values in zip(found, (*origin, columns[inside]), strict=True):
+                line[places[inside]] = values
     return found
 
 
