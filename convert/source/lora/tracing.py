@@ -78,9 +78,9 @@ def _origins(view: View, elements: Indices, patches: Patches, scaled: list[tuple
             if (update, gain) not in scaled:
                 scaled.append((update, gain))
             inside = (held.start <= rows) & (rows < held.stop)
-            origin = (scaled.index((update, gain)), *np.divmod(rows[inside] + shift, update.shape[1]))
-            for line, values in zip(found, (*origin, columns[inside]), strict=True):
-                line[places[inside]] = values
+            at = places[inside]
+            found[_UPDATE, at], found[_COLUMN, at] = scaled.index((update, gain)), columns[inside]
+            found[_MATRIX, at], found[_ROW, at] = np.divmod(rows[inside] + shift, update.shape[1])
     return found
 
 
