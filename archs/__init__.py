@@ -26,6 +26,7 @@ from ggufsmith.archs.parts.dense import (
     fused_feed_forward,
     norms,
 )
+from ggufsmith.archs.parts.embedding import classifier, encoder, label_count
 from ggufsmith.archs.parts.experts import (
     NUMBERED_EXPERTS,
     fused_experts,
@@ -136,6 +137,7 @@ __all__ = [
     "architecture",
     "attention",
     "blocks_with_mtp",
+    "classifier",
     "computed",
     "concat",
     "count_mtp_layers",
@@ -145,6 +147,7 @@ __all__ = [
     "deepseek_mixture",
     "delta_recurrence",
     "embeddings_and_head",
+    "encoder",
     "feed_forward",
     "fused_attention",
     "fused_experts",
@@ -154,6 +157,7 @@ __all__ = [
     "hybrid_keys",
     "hybrid_norm",
     "kinds",
+    "label_count",
     "mixture",
     "mla_attention",
     "mla_fields",

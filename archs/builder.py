@@ -1,10 +1,11 @@
 """The tensor half of a declaration: `m`, the model being described, and `b`, one of its blocks."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from ggufsmith.archs.cuts import Cut
+from ggufsmith.archs.modules import Modules
 from ggufsmith.archs.tensor_usage import TensorUsage
 from ggufsmith.archs.view import View
 from ggufsmith.errors import UnsupportedError
@@ -68,11 +69,15 @@ class Builder(Block):
         fuse_gate_up: bool,
         mtp: bool,
         saved_by_mlx: bool = False,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(self, "", "", -1)
         self.usage = usage
         # GGUF keys without the architecture's prefix. An int is written as u32, a float as f32.
         self.keys = keys
+        self.config = config or {}
+        # The pooling and the Dense modules that come with the checkpoint.
+        self.modules = Modules.of(self.config)
         self.fuse_gate_up = fuse_gate_up
         self.mtp = mtp
         # A draft file holds the MTP layer even where the model's own file cannot.

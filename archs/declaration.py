@@ -10,6 +10,7 @@ from ggufsmith.archs import kinds
 from ggufsmith.archs.builder import Builder
 from ggufsmith.archs.config import Config, Hparams, put
 from ggufsmith.archs.cuts import Cut
+from ggufsmith.archs.parts.embedding import add_pooling
 from ggufsmith.archs.rope import Rope
 from ggufsmith.archs.settings import Setting
 from ggufsmith.archs.tensor_usage import TOWERS, Shapes, TensorUsage
@@ -71,6 +72,8 @@ class Architecture:
     newer_build: bool = False
     # Whether llama.cpp runs its multi-token-prediction layer from a file of its own.
     has_draft: bool = False
+    # A key of the config which, if true, makes this the declaration of a class that another one has too.
+    only_if: str | None = None
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,7 @@ def architecture(
     inputs_first: Literal["layers", "experts"] | None = None,
     live_names: Mapping[str, str] | None = None,
     newer_build: bool = False,
+    only_if: str | None = None,
     has_draft: bool = False,
 ) -> Callable[[Describe], Architecture]:
     """Makes an architecture of a function that describes its tensors.
@@ -141,6 +145,7 @@ def architecture(
             live_names or {},
             newer_build,
             has_draft,
+            only_if=only_if,
         )
 
     return decorate
@@ -214,10 +219,15 @@ def declare(
 
     keys = {key: value for setting in architecture.settings for key, value in setting.keys(h).items()}
     usage = TensorUsage(shapes, architecture.body, is_tower=is_projector)
-    m = Builder(usage, keys, fuse_gate_up=fuse_gate_up, mtp=mtp, saved_by_mlx=saved_by_mlx)
+    m = Builder(usage, keys, fuse_gate_up=fuse_gate_up, mtp=mtp, saved_by_mlx=saved_by_mlx, config=config)
     if architecture.newer_build:
         m.needs_newer_build.append(f"the architecture {architecture.name}")
+    if m.modules.pooling and not m.has("lm_head.weight"):
+        # A decoder that only embeds is saved without its head.
+        h.tied = True
     architecture.describe(h, m)
+    if architecture.file_kind in MAIN_KINDS:
+        add_pooling(m, architecture.name, is_embedding=architecture.file_kind == "embedding")
     m.drop(r"(.*\.)?rotary_emb(_local)?\.(original_)?inv_freq$", "llama.cpp computes the rotary frequencies")
     if is_projector:
         m.drop(f"(?!{TOWERS})", "the text model has a file of its own")

@@ -35,7 +35,9 @@ def _declared_in(holder: object) -> list[Architecture]:
 def built_in() -> tuple[Architecture, ...]:
     names = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
     modules = (importlib.import_module(f"{families.__name__}.{name}") for name in names)
-    return tuple(found for module in modules for found in _declared_in(module))
+    found = (known for module in modules for known in _declared_in(module))
+    # The first that fits is taken, so those with a condition come first.
+    return tuple(sorted(found, key=lambda known: not known.only_if))
 
 
 def _with_usual_tokenizer(plugged: Architecture) -> Architecture:
@@ -122,6 +124,8 @@ def declarations_of(config: Mapping[str, Any]) -> Iterator[Architecture]:
     classes, model_types = _identity(config)
     keys = {_class_key(name) for name in classes}
     for known in architectures():
+        if known.only_if and not config.get(known.only_if):
+            continue
         by_type = not classes and set(model_types).intersection(known.model_types)
         if by_type or keys.intersection(map(_class_key, known.classes)):
             yield known

@@ -35,3 +35,5 @@ class Tokenizer:
     roles: Mapping[str, str] = field(default_factory=dict)
     # Whether llama.cpp's converter writes add_space_prefix even beside a byte-level vocabulary.
     space_prefix_key: bool = False
+    # What the family's rerankers are asked, with {query} and {document}. They answer "yes" or "no".
+    rerank_template: str | None = None

@@ -1,4 +1,4 @@
-"""Gemma 2, and the text model of Gemma 3."""
+"""Gemma 2, the text model of Gemma 3, and EmbeddingGemma."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -121,12 +121,7 @@ def gemma2(h: Gemma2, m: Builder) -> None:
         b["attn_q"] = times(b["attn_q"], h.query_gain)
 
 
-@architecture(
-    "gemma3",
-    ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration", "Gemma3TextModel"),
-    *decoder(**_SIZES, vocab=262208, context=131072),
-    *_settings(62),
-    *sliding_layers(window=4096, period=6, spellings=("sliding_window_pattern",), windowless=True),
+_GEMMA3 = (
     Rope(base=1e6, scalings=(LinearScaling,)),
     Field(
         "local_base",
@@ -141,11 +136,53 @@ def gemma2(h: Gemma2, m: Builder) -> None:
         "rope_parameters.sliding_attention.rope_type", "default", why="llama.cpp never scales local layers"
     ),
     Require("attn_logit_softcapping", None, why="llama.cpp does not cap attention logits in Gemma 3"),
+)
+_GEMMA3_DEFAULTS = {"attention.sliding_window_pattern": 6, "rope.freq_base_swa": 10000.0}
+
+
+def _gemma3_blocks(h: Gemma, m: Builder) -> None:
+    for b in _blocks(h, m, "head"):
+        b["attn_q_norm"] = times(b["attn_q_norm"], h.query_gain)
+
+
+@architecture(
+    "gemma3",
+    ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration", "Gemma3TextModel"),
+    *decoder(**_SIZES, vocab=262208, context=131072),
+    *_settings(62),
+    *sliding_layers(window=4096, period=6, spellings=("sliding_window_pattern",), windowless=True),
+    *_GEMMA3,
     model_type=("gemma3_text", "gemma3"),
     hub_id="google/gemma-3-4b-it",
-    key_defaults={"attention.sliding_window_pattern": 6, "rope.freq_base_swa": 10000.0},
+    key_defaults=_GEMMA3_DEFAULTS,
     live_names={"vision_tower.vision_model.": "vision_tower."},
 )
 def gemma3(h: Gemma, m: Builder) -> None:
-    for b in _blocks(h, m, "head"):
-        b["attn_q_norm"] = times(b["attn_q_norm"], h.query_gain)
+    _gemma3_blocks(h, m)
+
+
+@architecture(
+    "gemma-embedding",
+    "Gemma3TextModel",
+    *decoder(**_SIZES, vocab=262208, context=131072),
+    *_settings(0),
+    *sliding_layers(window=4096, period=6, spellings=("sliding_window_pattern",)),
+    *_GEMMA3,
+    *map(Without, ("is_causal", "use_bidirectional_attention")),
+    model_type="gemma3_text",
+    only_if="use_bidirectional_attention",
+    file_kind="embedding",
+    hub_id="google/embeddinggemma-300m",
+    key_defaults={**_GEMMA3_DEFAULTS, "attention.causal": False},
+)
+def gemma_embedding(h: Gemma, m: Builder) -> None:
+    m.keys["attention.causal"] = False
+    _gemma3_blocks(h, m)
+    dense = m.modules.dense
+    # llama.cpp has room for two plain matrices, and takes their result to be as wide as the model.
+    if dense and len(dense) <= 2 and all(each.is_plain for each in dense) and dense[-1].outputs == h.hidden:
+        width = h.hidden
+        for number, each in enumerate(dense, 2):
+            m[f"dense_{number}"] = m.take(each.weight, each.outputs, width)
+            m.keys |= {f"dense_{number}_feat_in": width, f"dense_{number}_feat_out": each.outputs}
+            width = each.outputs

@@ -11,7 +11,6 @@ _NOT_SUPPORTED = "no model that ggufsmith converts uses it"
 _LACKING = {
     "--mistral-format": _MISTRAL_FORMAT,
     "--disable-mistral-community-chat-template": _MISTRAL_FORMAT,
-    "--sentence-transformers-dense-modules": "embedding models are not converted",
     "--fuse-qkv": "each model's attention keeps its usual layout",
     "--fp8-as-q8": "use --outtype q8_0, or --tensor-type for some tensors",
     "--target-model-dir": "draft models are not converted",
@@ -78,6 +77,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-tensor-first-split", action="store_true", help="keep the first split for metadata alone")
     add("--bigendian", action="store_true", help="write for a big-endian machine (f32 and f16 only)")
     add("--fuse-gate-up-exps", action="store_true", help="store the experts' gate and up as one tensor")
+    add(
+        "--sentence-transformers-dense-modules",
+        action="store_true",
+        help="keep an embedding model's Dense modules",
+    )
     add("--tp", type=int, default=1, metavar="N", help="write one file per rank, for tensor parallelism")
     add("--ep", type=int, default=1, metavar="M", help="the same for expert parallelism")
     add("--use-temp-file", "--no-lazy", action="store_true", help="accepted and not needed")

@@ -2,9 +2,18 @@
 
 from collections.abc import Collection, Mapping
 
+import numpy as np
+
 from ggufsmith.archs.config import PROJECTOR_ARCHITECTURE
 from ggufsmith.archs.declaration import GENERAL_TYPES, FileKind
+from ggufsmith.archs.modules import POOLING_KEY
 from ggufsmith.gguf_io.header import MetaValue
+
+
+def gives_embeddings(metadata: Mapping[str, MetaValue]) -> bool:
+    """Whether the file is an encoder, or a decoder whose output is pooled."""
+    name = metadata.get("general.architecture")
+    return f"{name}.{POOLING_KEY}" in metadata or not np.all(metadata.get(f"{name}.attention.causal", True))
 
 
 def kind_of(metadata: Mapping[str, MetaValue], tensors: Collection[str]) -> FileKind | None:

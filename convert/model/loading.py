@@ -20,7 +20,7 @@ from ggufsmith.base.context import Context
 from ggufsmith.base.options import OptionGroup, PathLike
 from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError
 from ggufsmith.gguf_io.header import MetaValue
-from ggufsmith.model import card
+from ggufsmith.model import card, embeddings
 from ggufsmith.model.build_needs import build_notes
 from ggufsmith.model.file_kinds import kind_of
 from ggufsmith.model.image_settings import with_image_settings
@@ -104,6 +104,7 @@ class ModelOptions(OptionGroup):
     vocab_only: bool = False
     mtp: bool = True
     fuse_gate_up_exps: bool = False
+    sentence_transformers_dense_modules: bool = False
 
 
 @_collector_paused()
@@ -124,6 +125,9 @@ def load_model(
     checkpoint = source
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = open_checkpoint(source, reading, ctx, weights=not options.vocab_only)
+    if file_kind is None:
+        dense = options.sentence_transformers_dense_modules
+        checkpoint = embeddings.with_modules(checkpoint, reading, ctx, dense=dense)
     shapes = (
         None if options.vocab_only else {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
     )
@@ -200,6 +204,7 @@ def load_model(
     keys = {"general.architecture": declared.architecture, **general, **declared.metadata}
     keys["general.type"] = GENERAL_TYPES.get(declared.file_kind, "model")
     keys.update(vocabulary(declared))
+    keys.update(embeddings.tokenizer_keys(declared, keys))
     keep_name_loadable(keys, ctx)
     ctx.note(*build_notes(keys, declared=declared.needs_newer_build))
     return Model(

@@ -25,7 +25,7 @@ def source_logits(model: Model, ids: list[int], ctx: Context, *, as_saved: bool)
 
     transformers loads the folder by itself where it can, since it then shares nothing with our conversion.
     """
-    with _quietly(), torch.no_grad():
+    with quiet_transformers(), torch.no_grad():
         live = _loaded_by_transformers(model) if as_saved else None
         if live is not None:
             logits = live(torch.tensor([ids]), use_cache=False).logits
@@ -41,7 +41,7 @@ def source_logits(model: Model, ids: list[int], ctx: Context, *, as_saved: bool)
 
 def streamed_logits(model: Model, ids: list[int], threads: int) -> NDArray[np.float32]:
     """On the weights that `model` holds, whatever its checkpoint's are."""
-    with _quietly(), torch.no_grad():
+    with quiet_transformers(), torch.no_grad():
         result: NDArray[np.float32] = _streamed(model, ids, threads)[0].float().numpy()
     return result
 
@@ -83,7 +83,7 @@ def _streamed(model: Model, ids: list[int], threads: int) -> Any:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity(logging.CRITICAL)

@@ -31,10 +31,19 @@ _CHARACTERS_A_TOKEN = 6
 _CUT_MARGIN = 64
 
 
+def require_generator(model: Model, action: str) -> None:
+    if model.file_kind == "embedding":
+        raise UnsupportedError(
+            f"{action} needs a model that predicts the next token, and this is an embedding or reranking "
+            "model. Convert it without calibration, and check the file with `ggufsmith verify --logits`."
+        )
+
+
 def require_runnable(model: Model) -> None:
     """The faults that show before torch is imported, which takes seconds."""
     if model.checkpoint is None:
         raise UsageError("running a text through a model needs its checkpoint; a GGUF is not enough")
+    require_generator(model, "Calibration")
     for package in ("torch", "transformers", "threadpoolctl"):
         extras.require(package, "calibration")
 

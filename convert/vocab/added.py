@@ -9,12 +9,15 @@ from gguf import TokenType
 from numpy.typing import NDArray
 
 from ggufsmith.errors import SourceError
+from ggufsmith.vocab.kinds import wordpiece
 from ggufsmith.vocab.tokenizer_config import Settings
 from ggufsmith.vocab.vocabulary import (
     ADDED_SCORE,
     PADDING_SCORE,
     SENTENCEPIECE,
     SPACE_MARK,
+    UNIGRAM,
+    WORDPIECE,
     AddedToken,
     Vocabulary,
     padding_text,
@@ -66,7 +69,9 @@ def token_table(vocabulary: Vocabulary, settings: Settings, rows: int) -> TokenT
             types[token.id] = TokenType.USER_DEFINED
 
     scores = None
-    if vocabulary.model == SENTENCEPIECE:
+    if vocabulary.model == WORDPIECE:
+        tokens = wordpiece.spelled(tokens, types.tolist())
+    elif vocabulary.model in (SENTENCEPIECE, UNIGRAM):
         scores = np.array(
             [vocabulary.scores.get(number, PADDING_SCORE) for number in range(rows)], np.float32
         )

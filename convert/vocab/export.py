@@ -30,13 +30,14 @@ _SAMPLING = {
 def tokenizer_files(metadata: Mapping[str, Any], ctx: Context) -> dict[str, bytes]:
     """The tokenizer, its chat templates and generation_config.json, by file name."""
     model = str(metadata.get(KEYS.MODEL))
-    if model not in KINDS:
-        titles = " and ".join(kind.title for kind in KINDS.values())
+    restore = KINDS[model].restore if model in KINDS else None
+    if restore is None:
+        titles = " and ".join(kind.title for kind in KINDS.values() if kind.restore)
         raise UnsupportedError(
             f"The file's vocabulary is of the kind {quoted([model])}. Only {titles} ones can be restored."
         )
     tokens = stored_tokens(metadata, model)
-    tokenizer, starts_with_bos, settings, files = KINDS[model].restore(metadata, tokens)
+    tokenizer, starts_with_bos, settings, files = restore(metadata, tokens)
     config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **settings}
     adds = {
         "bos": "bos" in tokens.roles and stored_flag(metadata, KEYS.ADD_BOS, starts_with_bos),

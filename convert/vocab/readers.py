@@ -2,14 +2,17 @@
 
 from ggufsmith.errors import SourceError
 from ggufsmith.vocab import ranked_bytes
+from ggufsmith.vocab.kinds import unigram, wordpiece
 from ggufsmith.vocab.sentencepiece_model import TOKENIZER_MODEL, read_pieces, read_sentencepiece
 from ggufsmith.vocab.tokenizer_config import Settings
 from ggufsmith.vocab.tokenizer_json import (
     MERGES_TXT,
     TOKENIZER_JSON,
     VOCAB_JSON,
-    read_tokenizer_json,
+    model_kind,
+    read_bpe,
     read_vocab_and_merges,
+    with_added_tokens,
 )
 from ggufsmith.vocab.vocabulary import SENTENCEPIECE, Vocabulary
 
@@ -19,7 +22,7 @@ def read_vocabulary(settings: Settings) -> Vocabulary:
     files = settings.files
     names = set(files.names())
     if TOKENIZER_JSON in names:
-        vocabulary = read_tokenizer_json(settings)
+        vocabulary = _read_tokenizer_json(settings)
         if vocabulary.model == SENTENCEPIECE and TOKENIZER_MODEL in names:
             _take_original_scores(vocabulary, settings)
         return vocabulary
@@ -35,6 +38,10 @@ def read_vocabulary(settings: Settings) -> Vocabulary:
     for name in sorted(names):
         if name == "tiktoken.model" or name.endswith(".tiktoken"):
             return ranked_bytes.read_tiktoken(settings, name)
+    if wordpiece.VOCAB_TXT in names:
+        return wordpiece.from_vocab_txt(settings)
+    if unigram.FAIRSEQ_MODEL in names:
+        return _read_fairseq(settings)
 
     if settings.tokenizer_class == ranked_bytes.DBRX_CLASS:
         raise SourceError(
@@ -44,9 +51,32 @@ def read_vocabulary(settings: Settings) -> Vocabulary:
         )
     raise SourceError(
         f"There is no tokenizer: {files.describe(TOKENIZER_JSON)} is missing, and so are {TOKENIZER_MODEL}, "
-        f"{VOCAB_JSON} with {MERGES_TXT}, {ranked_bytes.TEKKEN_JSON} and any tiktoken file. "
+        f"{VOCAB_JSON} with {MERGES_TXT}, {wordpiece.VOCAB_TXT}, {ranked_bytes.TEKKEN_JSON} and any "
+        "tiktoken file. "
         "Copy the tokenizer files of the model, or of its base model, there."
     )
+
+
+def _read_tokenizer_json(settings: Settings) -> Vocabulary:
+    origin = settings.files.describe(TOKENIZER_JSON)
+    tokenizer = settings.files.json_object(TOKENIZER_JSON) or {}
+    kind = model_kind(tokenizer, origin)
+    if kind not in ("WordPiece", "Unigram"):
+        return read_bpe(tokenizer, origin, settings)
+    read = wordpiece.from_json if kind == "WordPiece" else unigram.from_json
+    return with_added_tokens(read(tokenizer, origin, settings), tokenizer)
+
+
+def _read_fairseq(settings: Settings) -> Vocabulary:
+    name = unigram.FAIRSEQ_MODEL
+    origin = settings.files.describe(name)
+    if settings.tokenizer_class != "XLMRobertaTokenizer":
+        raise SourceError(
+            f"{origin} does not say how its pieces are numbered, and {settings.origin} does not name "
+            f"XLMRobertaTokenizer. Copy the model's {TOKENIZER_JSON} there."
+        )
+    _, model = read_pieces(settings.files.bytes(name) or b"", settings, name)
+    return unigram.from_fairseq(model, origin, settings)
 
 
 def _take_original_scores(vocabulary: Vocabulary, settings: Settings) -> None:

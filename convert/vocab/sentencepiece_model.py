@@ -33,12 +33,12 @@ def read_sentencepiece(data: bytes, settings: Settings) -> Vocabulary:
     return vocabulary
 
 
-def read_pieces(data: bytes, settings: Settings) -> tuple[Vocabulary, Any]:
+def read_pieces(data: bytes, settings: Settings, name: str = TOKENIZER_MODEL) -> tuple[Vocabulary, Any]:
     """The pieces with their scores, types and roles, and the ModelProto that they are from."""
     from google.protobuf.message import DecodeError
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-    origin = settings.files.describe(TOKENIZER_MODEL)
+    origin = settings.files.describe(name)
     try:
         model = ModelProto.FromString(data)
         # Both specs come after the pieces, so a file that is cut short lacks them.

@@ -128,7 +128,13 @@ def _framing(
             del adds["eos"]
         if frame.between:
             separators = (roles.get("sep", -1), roles.get("eos", -1))
-            adds["sep"] = not frame.after and table.ids.get(frame.between[0]) in separators
+            first = table.ids.get(frame.between[0])
+            # Between the two texts of a pair, llama.cpp puts its eos and then its sep.
+            doubled = frame.between == frame.after * 2 and first == roles.get("sep", -1)
+            adds["sep"] = doubled or (not frame.after and first in separators)
+    if vocabulary.pre == "roberta-bpe":
+        # Under this name llama.cpp adds a sep unless told not to, and aborts if there is none.
+        adds.setdefault("sep", False)
     for role in ("bos", "eos"):
         if adds.get(role) and role not in roles:
             settings.ctx.note(
@@ -150,6 +156,7 @@ def _frame_of(vocabulary: Vocabulary) -> _Frame:
                 ]
             elif step["type"] in ("RobertaProcessing", "BertProcessing"):
                 frame.before, frame.after = [str(step["cls"][0])], [str(step["sep"][0])]
+                frame.between = frame.after * (2 if step["type"] == "RobertaProcessing" else 1)
             elif step["type"] == "ByteLevel":
                 frame.is_byte_level = True
             else:

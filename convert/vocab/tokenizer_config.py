@@ -63,9 +63,12 @@ class Settings:
             raise SourceError(f"{self.origin}: {key} is {quoted([value])}. Set it to true or false.")
         return value
 
+    def token(self, role: str) -> str | None:
+        return self._text(f"{role}_token", self.values.get(f"{role}_token"))
+
     def role_tokens(self) -> dict[str, str]:
         """The text of bos, eos and the other special tokens that have a GGUF key."""
-        texts = {role: self._text(f"{role}_token", self.values.get(f"{role}_token")) for role in ROLE_KEYS}
+        texts = {role: self.token(role) for role in ROLE_KEYS}
         return {role: text for role, text in texts.items() if text}
 
     def other_special_tokens(self) -> list[str]:

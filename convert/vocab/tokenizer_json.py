@@ -15,6 +15,7 @@ from ggufsmith.vocab.vocabulary import (
     PREFIX,
     SENTENCEPIECE,
     SPACE_MARK,
+    AddedToken,
     Vocabulary,
     checked_ids,
     note_nfc,
@@ -30,25 +31,42 @@ _ORIGINAL_HINT = "Copy the base model's tokenizer files there."
 _BYTE_SPACE = "Ġ"
 
 # vocab.json does not record its pre-tokenizer; the tokenizer's class, or else the model's, has it built in.
-_CLASS_PRE_TOKENIZERS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
+_CLASS_PRE_TOKENIZERS = {
+    "GPT2Tokenizer": "gpt-2",
+    "RobertaTokenizer": "roberta-bpe",
+    "Qwen2Tokenizer": "qwen2",
+    "Qwen3_5Tokenizer": "qwen35",
+}
 
 
-def read_tokenizer_json(settings: Settings) -> Vocabulary:
-    origin = settings.files.describe(TOKENIZER_JSON)
-    tokenizer = settings.files.json_object(TOKENIZER_JSON) or {}
-    model = _bpe_model(tokenizer, origin)
-    steps = steps_of(tokenizer.get("pre_tokenizer"), "pretokenizers", origin)
-    normalizers = steps_of(tokenizer.get("normalizer"), "normalizers", origin)
-    entries = tokenizer.get("added_tokens") or []
+def model_kind(tokenizer: dict[str, Any], origin: str) -> object:
+    """Early versions of the tokenizers library wrote no type, and it tells them by their keys."""
+    model = tokenizer.get("model")
+    if not isinstance(model, dict):
+        raise SourceError(f"{origin} has no model in it. Download or save the tokenizer again.")
+    signs = {"merges": "BPE", "max_input_chars_per_word": "WordPiece", "unk_id": "Unigram"}
+    return model.get("type") or next((kind for key, kind in signs.items() if key in model), None)
+
+
+def with_added_tokens(vocabulary: Vocabulary, tokenizer: dict[str, Any]) -> Vocabulary:
+    """Gives it the added tokens and the post-processor, which every kind of model has alike."""
+    entries, origin = tokenizer.get("added_tokens") or [], vocabulary.origin
     if not isinstance(entries, list):
         raise SourceError(f"{origin}: added_tokens must be a list. Save the tokenizer again.")
-
-    vocabulary = Vocabulary(BYTE_LEVEL, origin, checked_ids(model.get("vocab"), origin), settings.ctx)
     vocabulary.added = [
         added_token(entry.get("id") if isinstance(entry, dict) else None, entry, origin) for entry in entries
     ]
     _note_renumbered(vocabulary)
     vocabulary.post_processor = tokenizer.get("post_processor")
+    return vocabulary
+
+
+def read_bpe(tokenizer: dict[str, Any], origin: str, settings: Settings) -> Vocabulary:
+    model = _bpe_model(tokenizer, origin)
+    steps = steps_of(tokenizer.get("pre_tokenizer"), "pretokenizers", origin)
+    normalizers = steps_of(tokenizer.get("normalizer"), "normalizers", origin)
+    vocabulary = Vocabulary(BYTE_LEVEL, origin, checked_ids(model.get("vocab"), origin), settings.ctx)
+    with_added_tokens(vocabulary, tokenizer)
     is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
     if not is_byte_level and (model.get("byte_fallback") or any(map(_marks_spaces, normalizers + steps))):
         if not _spells_spaces_as(_BYTE_SPACE, SPACE_MARK, vocabulary):
@@ -108,6 +126,10 @@ def read_vocab_and_merges(settings: Settings) -> Vocabulary:
     )
     if name in ("qwen2", "qwen35"):
         note_nfc(vocabulary)
+    elif name == "roberta-bpe":
+        vocabulary.post_processor = {"type": "RobertaProcessing", "cls": ["<s>"], "sep": ["</s>"]}
+        special = [text for text in ("<s>", "<pad>", "</s>", "<unk>", "<mask>") if text in ids]
+        vocabulary.added = [AddedToken(ids[text], text, True, origin) for text in special]
     return vocabulary
 
 
@@ -122,15 +144,13 @@ def _spells_spaces_as(mark: str, other: str, vocabulary: Vocabulary) -> bool:
 
 
 def _bpe_model(tokenizer: dict[str, Any], origin: str) -> dict[str, Any]:
-    model = tokenizer.get("model")
-    if not isinstance(model, dict):
-        raise SourceError(f"{origin} has no model in it. Download or save the tokenizer again.")
-    kind = model.get("type") or ("BPE" if "merges" in model else None)
+    kind = model_kind(tokenizer, origin)
     if kind != "BPE":
         raise UnsupportedError(
-            f"{origin} holds a model of type {quoted([kind])}. Only BPE tokenizers, byte-level or in "
-            "SentencePiece's style, are converted. Check that this is the model's own tokenizer."
+            f"{origin} holds a model of type {quoted([kind])}. Only BPE, WordPiece and Unigram tokenizers "
+            "are converted. Check that this is the model's own tokenizer."
         )
+    model: dict[str, Any] = tokenizer["model"]
     for key in ("continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(key):
             raise UnsupportedError(

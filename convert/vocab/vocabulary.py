@@ -14,6 +14,8 @@ KEYS = Keys.Tokenizer
 PREFIX = "tokenizer.ggml."  # for the keys that the gguf package lacks
 BYTE_LEVEL = "gpt2"
 SENTENCEPIECE = "llama"
+WORDPIECE = "bert"
+UNIGRAM = "t5"
 SPACE_MARK = "▁"
 BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
 
@@ -62,7 +64,7 @@ class Vocabulary:
     post_processor: Mapping[str, Any] | None = None
     adds_space: bool = False
     ids_are_final: bool = True  # False where the settings may rename a placeholder piece
-    extra_keys: dict[str, str | bool] = field(default_factory=dict)
+    extra_keys: dict[str, Any] = field(default_factory=dict)
 
 
 def note_nfc(vocabulary: Vocabulary) -> None:

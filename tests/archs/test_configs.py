@@ -169,7 +169,7 @@ REFUSED = [
     ("gemma2", {"final_logit_softcapping": None}),
     ("gemma2", {"tie_word_embeddings": False}),
     ("gemma3_text", {"hidden_activation": "gelu"}),
-    ("gemma3_text", {"use_bidirectional_attention": True}),
+    ("gemma3_text", {"use_bidirectional_attention": True, "architectures": ["Gemma3ForCausalLM"]}),
     ("smollm3", {"no_rope_layers": [1, 0, 1, 0, 1]}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     ("gpt2", {"activation_function": "relu"}),

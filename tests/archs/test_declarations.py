@@ -33,7 +33,7 @@ def families_named_in(path):
     names = {name for one in registry.built_in() for name in (one.name, *one.classes, *one.model_types)}
     if "vocab" in path.parts or path.name == "tokens.py":
         # llama.cpp also calls kinds of vocabulary and pre-tokenizers so.
-        names -= {"llama", "gpt2", "qwen2", "qwen35", "glm4", "dbrx", "minimax-m2"}
+        names -= {"bert", "llama", "gpt2", "qwen2", "qwen35", "glm4", "dbrx", "minimax-m2"}
     return {text for text in strings_of(path) if re.split(r"\.(?!cpp)", text)[0] in names}
 
 
@@ -81,7 +81,8 @@ def test_the_settings_give_what_the_type_of_h_promises(known):
     """mypy holds the code to the type, and cannot see what the settings put into `h`."""
     promised = typing.get_type_hints(typing.get_type_hints(known.describe)["h"])
     assert "hidden" in promised
-    given = vars(declare(known, CONFIGS[known.model_types[0]](NARROW), None).hparams)
+    config = {} if known.file_kind == "embedding" else CONFIGS[known.model_types[0]](NARROW)
+    given = vars(declare(known, config, None).hparams)
     if given["ffn"] is None and "expert_ffn" in promised:
         del promised["ffn"]
     assert [name for name, hint in promised.items() if not is_of(given.get(name, ...), hint)] == []

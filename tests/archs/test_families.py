@@ -15,12 +15,13 @@ from ggufsmith.archs.declaration import declare
 from ggufsmith.errors import UnsupportedError
 from support import llama, matching, tiny
 
-KNOWN = {known.model_types[0]: known for known in registry.built_in()}
+TEXT_MODELS = [known for known in registry.built_in() if known.file_kind == "text"]
+KNOWN = {known.model_types[0]: known for known in TEXT_MODELS}
 every_family = pytest.mark.parametrize("family", KNOWN)
 
 
 def test_every_architecture_has_a_tiny_config_of_its_own():
-    assert sorted(known.model_types[0] for known in registry.built_in()) == sorted(tiny.FAMILIES)
+    assert sorted(known.model_types[0] for known in TEXT_MODELS) == sorted(tiny.FAMILIES)
 
 
 @every_family

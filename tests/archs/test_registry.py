@@ -93,7 +93,7 @@ def test_the_plug_in_from_the_docs_installs_and_converts(tmp_path):
     assert "the plug-in broken (no_such_module) did not load" in convert(unknown).stderr
 
 
-@pytest.mark.parametrize("name", ["BertModel", "BertForMaskedLM", "MambaForCausalLM", "Qwen9ForCausalLM"])
+@pytest.mark.parametrize("name", ["T5Model", "MPNetForMaskedLM", "MambaForCausalLM", "Qwen9ForCausalLM"])
 def test_an_unrelated_model_is_pointed_to_llama_cpp(name):
     with pytest.raises(UnsupportedError, match=r"convert_hf_to_gguf.*ggufsmith quantize") as raised:
         registry.find({"architectures": [name]})

@@ -134,7 +134,7 @@ def test_no_command_downloads_weights_for_a_run_that_is_refused(fault, hub, fold
         "verify": lambda: ggufsmith.verify(output, MODEL),
     }
     if fault == "architecture":
-        republish(hub, folder, architectures=["BertModel"], model_type="bert")
+        republish(hub, folder, architectures=["T5Model"], model_type="t5")
     elif fault == "shapes":
         republish(hub, folder, hidden_size=96)
     elif fault == "tokenizer":

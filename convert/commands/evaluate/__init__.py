@@ -22,6 +22,7 @@ from ggufsmith.commands.verify.tokens import check_vocabulary
 from ggufsmith.errors import SourceError, UsageError
 from ggufsmith.model.loading import Model
 from ggufsmith.runner.options import TextOptions
+from ggufsmith.runner.text import require_generator
 from ggufsmith.runner.texts.sources import open_text
 from ggufsmith.source.checkpoint import SourceOptions
 from ggufsmith.source.gguf_file import GgufFile
@@ -56,6 +57,7 @@ def evaluate(request: EvaluateRequest) -> Evaluation:
     models, references = [], []
     for file in opened:
         reference, _ = load_like(file, request.source, request, ctx.muted())
+        require_generator(reference, "Evaluation")
         references.append(reference)
         models.append(_as_model(file, reference, ctx))
     name, ids, kinds = chunks_of(text, reference, request.tokens, request.context, ctx)

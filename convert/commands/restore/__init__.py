@@ -99,6 +99,13 @@ def _recover(opened: GgufFile) -> tuple[dict[str, Any], Declared, list[str]]:
         raise SourceError(f"{path} holds no tensors, so there is no model to restore.")
     if sharding.read_rank(opened.metadata, path) is not None:
         raise UnsupportedError(f"{path} holds one rank's share. Restore a file made without --tp and --ep.")
+    if (
+        "cls.output.weight" in opened.tensors
+        or opened.metadata.get(f"{opened.architecture}.attention.causal") is False
+    ):
+        raise UnsupportedError(
+            f"{path} is an embedding or reranking model, and only text generators are restored."
+        )
     shapes = {name: tensor.shape for name, tensor in opened.tensors.items()}
 
     def read(name: str) -> Any:

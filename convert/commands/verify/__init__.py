@@ -14,6 +14,7 @@ from ggufsmith.archs.view import Source, View
 from ggufsmith.base.context import Context, RunOptions
 from ggufsmith.base.options import PathLike, taking
 from ggufsmith.commands.verify.bounds import Rounding, rounding_of
+from ggufsmith.commands.verify.embeddings import check_embeddings
 from ggufsmith.commands.verify.hyperparameters import check_hyperparameters
 from ggufsmith.commands.verify.logits import check_logits, require_llama_cpp
 from ggufsmith.commands.verify.matrices import Pair, WeightComparison
@@ -22,7 +23,7 @@ from ggufsmith.commands.verify.verdict import Check, TensorCheck, Verification
 from ggufsmith.errors import UnsupportedError
 from ggufsmith.gguf_io.solved_record import Entry, read_record
 from ggufsmith.model import sharding
-from ggufsmith.model.file_kinds import kind_of
+from ggufsmith.model.file_kinds import gives_embeddings, kind_of
 from ggufsmith.model.loading import Model, ModelOptions, load_model
 from ggufsmith.planning.ternary import TERNARY_ERROR, ternary_warning
 from ggufsmith.quant.formats import FORMATS
@@ -50,7 +51,7 @@ def verify(request: VerifyRequest) -> Verification:
     """Compares a GGUF file with the checkpoint that it was made from, which is given as to `convert`.
 
     A mismatch is a result and not an error: see `Verification.ok`. With `logits`, llama.cpp also runs the
-    file on `prompt`, beside the source in transformers.
+    file on `prompt`, beside the source in transformers. An embedding model's vectors or scores are compared.
     """
     ctx, opened = request.start(), open_gguf(request.file)
     if request.logits:
@@ -60,9 +61,12 @@ def verify(request: VerifyRequest) -> Verification:
     checks = []
     if request.logits and opened.architecture == model.architecture:
         as_saved = request.config is None and request.lora is None
-        pairs, misfits = paired(opened, model.tensors)
-        decoded = None if misfits else with_weights_of(opened, model, pairs)
-        checks = check_logits(opened, model, decoded, request.prompt, ctx, as_saved=as_saved)
+        if gives_embeddings(opened.metadata):
+            checks = check_embeddings(opened, model, request.prompt, ctx, as_saved=as_saved)
+        else:
+            pairs, misfits = paired(opened, model.tensors)
+            decoded = None if misfits else with_weights_of(opened, model, pairs)
+            checks = check_logits(opened, model, decoded, request.prompt, ctx, as_saved=as_saved)
         if not all(check.ok for check in checks):
             # The conversion's warnings name the known limits of llama.cpp.
             ctx.note(*warnings)
@@ -115,6 +119,7 @@ def load_like(opened: GgufFile, source: Any, reading: SourceOptions, ctx: Contex
     mtp_layers = opened.metadata.get(f"{opened.architecture}.nextn_predict_layers")
     options = ModelOptions(
         vocab_only=not opened.tensors,
+        sentence_transformers_dense_modules="dense_2.weight" in opened.tensors,
         fuse_gate_up_exps=any(".ffn_gate_up_exps." in name for name in opened.tensors),
         mtp=any(".nextn." in name for name in opened.tensors) or (type(mtp_layers) is int and mtp_layers > 0),
     )

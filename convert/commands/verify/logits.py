@@ -20,7 +20,7 @@ from ggufsmith.commands.verify.verdict import Check
 from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.gguf_io.header.values import brief
 from ggufsmith.model import sharding
-from ggufsmith.model.file_kinds import kind_of
+from ggufsmith.model.file_kinds import gives_embeddings, kind_of
 from ggufsmith.model.loading import Model
 from ggufsmith.quant import formats, q8align
 from ggufsmith.source.gguf_file import GgufFile
@@ -34,14 +34,14 @@ PROMPT = (
 _MAX_PROMPT_BYTES = 2000
 # The error allowed to a file whose narrowest matrix has at least this many bits a weight.
 _BOUNDS = ((32, 1e-4), (16, 2e-3), (8, 3e-2), (4, 0.8))
-_PROVING_BITS = 8
+PROVING_BITS = 8
 # llama.cpp rounds the activations to 8 bits before each product with a quantized matrix.
 _DECODED_BOUND = 5e-2
 
 
 def require_llama_cpp(opened: GgufFile, prompt: str | None) -> None:
     """Raises now what would otherwise come to light after all the weights were read."""
-    if prompt is not None and not (prompt.strip() and len(_as_text(prompt).encode()) <= _MAX_PROMPT_BYTES):
+    if prompt is not None and not (prompt.strip() and len(prompt_text(prompt).encode()) <= _MAX_PROMPT_BYTES):
         raise UsageError(f"The prompt must have between 1 and {_MAX_PROMPT_BYTES} bytes of text.")
     reasons = {
         "has no tensors": not opened.tensors,
@@ -52,7 +52,7 @@ def require_llama_cpp(opened: GgufFile, prompt: str | None) -> None:
     }
     for reason in filter(reasons.get, reasons):
         raise UnsupportedError(f"llama.cpp cannot run {opened.paths[0]}, which {reason}. Leave out --logits.")
-    llama_cpp.find_program()
+    llama_cpp.find_program(embedding=gives_embeddings(opened.metadata))
     extras.require("torch", "Comparing logits")
     extras.require("transformers", "Comparing logits")
 
@@ -63,7 +63,7 @@ def check_logits(
     """`decoded` is the source with the file's weights, if they fit it."""
     from ggufsmith.runner.source_logits import source_logits, streamed_logits
 
-    text = PROMPT if prompt is None else _as_text(prompt)
+    text = prompt_text(prompt)
     ctx.report("Comparing logits", 0, 2, "runs")
     try:
         text, ids, logits = llama_cpp.run_prompt(opened.paths[0], text, ctx.thread_count)
@@ -83,15 +83,15 @@ def check_logits(
     reference = source_logits(model, ids, ctx, as_saved=as_saved)
     ctx.report("Comparing logits", 2, 2, "runs")
     # A file may lack the rows that only pad the source's head.
-    checks.append(_check_values(logits, reference[:, : logits.shape[1]], bits := _narrowest_bits(opened)))
-    if bits < _PROVING_BITS and decoded is not None:
+    checks.append(_check_values(logits, reference[:, : logits.shape[1]], bits := narrowest_bits(opened)))
+    if bits < PROVING_BITS and decoded is not None:
         reference = streamed_logits(decoded, ids, ctx.thread_count)
         checks.append(_check_decoded(logits, reference[:, : logits.shape[1]]))
     return checks
 
 
-def _as_text(prompt: str) -> str:
-    return prompt.encode("utf-8", "replace").decode()
+def prompt_text(prompt: str | None) -> str:
+    return PROMPT if prompt is None else prompt.encode("utf-8", "replace").decode()
 
 
 def _tokens(model: Model) -> Any:
@@ -114,6 +114,10 @@ def _check_ids(model: Model, text: str, ids: list[int], ctx: Context) -> Check:
             "The source has no tokenizer.json, so its token ids come from the vocabulary as ggufsmith "
             "read it. A misreading of the tokenizer would not show."
         )
+    return compare_ids(model, ids, expected)
+
+
+def compare_ids(model: Model, ids: list[int], expected: list[int]) -> Check:
     problems = []
     if ids != expected:
         at = first_difference(ids, expected)
@@ -123,14 +127,17 @@ def _check_ids(model: Model, text: str, ids: list[int], ctx: Context) -> Check:
     return Check(name="token ids", summary=f"{len(expected)} tokens of the prompt", problems=tuple(problems))
 
 
-def _narrowest_bits(opened: GgufFile) -> float:
+def narrowest_bits(opened: GgufFile) -> float:
     return min(formats.FORMATS[tensor.type].bits_per_weight for tensor in opened.tensors.values())
 
 
+def bound_for(bits: float) -> float:
+    return next((bound for least, bound in _BOUNDS if bits >= least), math.inf)
+
+
 def _check_values(logits: NDArray[np.float32], reference: NDArray[np.float32], bits: float) -> Check:
-    bound = next((bound for least, bound in _BOUNDS if bits >= least), math.inf)
-    check = _compared("logits", logits, reference, bound, f"{bits:.3g} bits a weight allow")
-    if bits < _PROVING_BITS and check.ok:
+    check = _compared("logits", logits, reference, bound_for(bits), f"{bits:.3g} bits a weight allow")
+    if bits < PROVING_BITS and check.ok:
         return replace(check, summary=f"{check.summary}; at {bits:.3g} bits this proves little")
     return check
 

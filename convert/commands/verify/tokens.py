@@ -13,13 +13,14 @@ from ggufsmith.gguf_io.header.values import brief, plain
 from ggufsmith.vocab.pre_tokenizer_table import DIGIT, PreTokenizer
 from ggufsmith.vocab.pre_tokenizers import pre_tokenizer_named
 from ggufsmith.vocab.stops import llama_cpp_stop_ids
-from ggufsmith.vocab.vocabulary import KEYS, PREFIX, SENTENCEPIECE
+from ggufsmith.vocab.vocabulary import BYTE_LEVEL, KEYS, PREFIX, SENTENCEPIECE, UNIGRAM, WORDPIECE
 
 Keys = Mapping[str, Any]
 
 _TOKENS = PREFIX + "tokens"
 _TYPES = PREFIX + "token_type"
 _BOS = PREFIX + "bos_token_id"
+_WORDPIECE_IDS = (KEYS.SEP_ID, KEYS.UNK_ID)
 _TEMPLATE = "tokenizer.chat_template"
 # The pre-tokenizers for which llama.cpp adds a bos token unless it is told not to.
 _ADDING_BOS = (
@@ -35,6 +36,12 @@ _ADDING_BOS = (
 )
 # Converters disagree on which of these an added token is. Text is matched against all of them alike.
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+# The keys that change the ids in only some kinds of vocabulary.
+_SETTINGS = {
+    SENTENCEPIECE: ("add_space_prefix",),
+    UNIGRAM: ("add_space_prefix", "remove_extra_whitespaces", "precompiled_charsmap"),
+    WORDPIECE: ("normalizer.lowercase", "normalizer.strip_accents"),
+}
 
 
 def check_vocabulary(
@@ -95,15 +102,16 @@ def _token_problems(held: Keys, wanted: Keys, ctx: Context) -> Iterator[str]:
 
 
 def _splitting_problems(held: Keys, wanted: Keys, ctx: Context, exact_pre: bool) -> Iterator[str]:
-    for name in ("model", "add_bos_token", "add_eos_token", "add_space_prefix"):
+    kind = wanted[PREFIX + "model"]
+    for name in ("model", "add_bos_token", "add_eos_token", *_SETTINGS.get(kind, ())):
         theirs, ours = (keys.get(PREFIX + name, _default(keys, name)) for keys in (held, wanted))
-        # Only SentencePiece puts a space in front.
-        if theirs != ours and (name != "add_space_prefix" or wanted[PREFIX + "model"] == SENTENCEPIECE):
+        # WordPiece frames a text whatever these say.
+        if theirs != ours and not (kind == WORDPIECE and name.startswith("add_")):
             stated = brief(theirs) if PREFIX + name in held else f"missing, which means {theirs}"
             yield f"{PREFIX}{name} is {stated}, and the source implies {brief(ours)}"
     theirs, ours = (str(keys.get(PREFIX + "pre", "default")) for keys in (held, wanted))
     found, expected = pre_tokenizer_named(theirs), pre_tokenizer_named(ours)
-    if theirs == ours or (found and found == expected) or wanted[PREFIX + "model"] == SENTENCEPIECE:
+    if theirs == ours or (found and found == expected) or kind != BYTE_LEVEL:
         return
     difference = f"the file's pre-tokenizer is {brief(theirs)}, and the source's is {ours!r}"
     if exact_pre:
@@ -129,7 +137,15 @@ def _far_apart(first: PreTokenizer, second: PreTokenizer, tokens: Sequence[str])
 def _default(keys: Keys, name: str) -> bool | None:
     sentencepiece = keys.get(PREFIX + "model") == SENTENCEPIECE
     adds_bos = sentencepiece or keys.get(PREFIX + "pre") in _ADDING_BOS
-    return {"add_bos_token": adds_bos, "add_eos_token": False, "add_space_prefix": sentencepiece}.get(name)
+    lowers = keys.get(PREFIX + "normalizer.lowercase", True)
+    return {
+        "add_bos_token": adds_bos,
+        "add_eos_token": keys.get(PREFIX + "model") == UNIGRAM,
+        "add_space_prefix": sentencepiece,
+        "remove_extra_whitespaces": False,
+        "normalizer.lowercase": True,
+        "normalizer.strip_accents": lowers,
+    }.get(name)
 
 
 def _check_special_tokens(held: Keys, wanted: Keys, ctx: Context) -> Check:
@@ -142,7 +158,7 @@ def _check_special_tokens(held: Keys, wanted: Keys, ctx: Context) -> Check:
         elif theirs != ours and ours is not None:
             stated = "missing" if theirs is None else _named([theirs], held[_TOKENS])
             difference = f"{key} is {stated}, and the source's is {_named([ours], tokens)}"
-            if key in (_BOS, KEYS.EOS_ID):
+            if key in (_BOS, KEYS.EOS_ID) or (key in _WORDPIECE_IDS and wanted[KEYS.MODEL] == WORDPIECE):
                 problems.append(difference)
             elif theirs is not None:
                 ctx.note(f"{difference}.")
