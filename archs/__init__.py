@@ -25,6 +25,8 @@ from ggufsmith.archs.parts.dense import (
     fused_attention,
     fused_feed_forward,
     norms,
+    projection,
+    projection_back,
 )
 from ggufsmith.archs.parts.embedding import classifier, encoder, label_count
 from ggufsmith.archs.parts.experts import (
@@ -55,6 +57,8 @@ from ggufsmith.archs.parts.fields import (
     tied_head,
     vocabulary_rows,
 )
+from ggufsmith.archs.parts.indexer import Indexed, indexer, indexer_fields
+from ggufsmith.archs.parts.layer_kinds import DenseLayers, LayerKinds
 from ggufsmith.archs.parts.mla import Mla, mla_attention, mla_fields, mla_keys
 from ggufsmith.archs.parts.mtp import (
     APPENDED_MTP,
@@ -112,10 +116,13 @@ __all__ = [
     "Decoder",
     "DeepseekMixture",
     "DeltaNet",
+    "DenseLayers",
     "Field",
     "FileFacts",
     "Formula",
     "Hparams",
+    "Indexed",
+    "LayerKinds",
     "Limit",
     "LinearScaling",
     "LongRope",
@@ -156,6 +163,8 @@ __all__ = [
     "hybrid_attention",
     "hybrid_keys",
     "hybrid_norm",
+    "indexer",
+    "indexer_fields",
     "kinds",
     "label_count",
     "mixture",
@@ -165,6 +174,8 @@ __all__ = [
     "mtp_count",
     "norms",
     "plus_one",
+    "projection",
+    "projection_back",
     "put_experts",
     "qwen_feed_forward",
     "reorder_values",

@@ -1,4 +1,4 @@
-"""DeepSeek-V3, with Kimi-K2, and DeepSeek-V2."""
+"""DeepSeek-V2, V3 and V3.2, and those that have V3's layers: Kimi-K2 and GLM-4.7-Flash."""
 
 from ggufsmith.archs import (
     APPENDED_MTP,
@@ -7,11 +7,14 @@ from ggufsmith.archs import (
     AppendedMtp,
     Builder,
     DeepseekMixture,
+    DenseLayers,
     Field,
+    Indexed,
     Limit,
     Mla,
     Require,
     Router,
+    Tokenizer,
     Without,
     architecture,
     blocks_with_mtp,
@@ -19,6 +22,8 @@ from ggufsmith.archs import (
     deepseek_feed_forward,
     deepseek_mixture,
     embeddings_and_head,
+    indexer,
+    indexer_fields,
     kinds,
     mla_attention,
     mla_fields,
@@ -30,6 +35,9 @@ from ggufsmith.archs import (
 
 class DeepseekV3(Mla, DeepseekMixture, AppendedMtp):
     interleaved: bool
+
+
+class DeepseekV32(Mla, Indexed, DeepseekMixture, AppendedMtp): ...
 
 
 class DeepseekV2(Mla, DeepseekMixture):
@@ -78,6 +86,56 @@ def deepseek_v3(h: DeepseekV3, m: Builder) -> None:
     for b in blocks_with_mtp(h, m, loaded=False):
         norms(h, b)
         mla_attention(h, b, interleaved=h.interleaved)
+        deepseek_feed_forward(h, b)
+
+
+@architecture(
+    "deepseek2",
+    "Glm4MoeLiteForCausalLM",
+    *decoder(vocab=154880, hidden=2048, ffn=10240, layers=47, heads=20, context=202752, eps=1e-5),
+    *mla_fields(q_rank=768, nope=192, value=256),
+    *deepseek_mixture(experts=64, used=4, width=1536, shared=1, dense=1, scale=1.8),
+    DenseLayers(1),
+    *APPENDED_MTP,
+    Field("interleaved", "rope_interleave", kinds.flag, True),
+    _DEPTH,
+    model_type="glm4_moe_lite",
+    fuses_gate_up=True,
+    has_draft=True,
+    hub_id="zai-org/GLM-4.7-Flash",
+    router=_ROUTER,
+    tokenizer=Tokenizer(
+        roles={"bos": "[gMASK]", "unk": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}
+    ),
+)
+def glm4_moe_lite(h: DeepseekV3, m: Builder) -> None:
+    deepseek_v3.describe(h, m)
+
+
+@architecture(
+    "deepseek32",
+    "DeepseekV32ForCausalLM",
+    *decoder(vocab=129280, hidden=7168, ffn=18432, layers=61, heads=128, context=163840, eps=1e-6),
+    *mla_fields(q_rank=1536, nope=128, value=128, unit_mscale=True),
+    *indexer_fields(q_rank=1536, heads=64),
+    *deepseek_mixture(experts=256, used=8, width=2048, shared=1, dense=3, scale=2.5, groups=(8, 4)),
+    DenseLayers(3),
+    *APPENDED_MTP,
+    Require("rope_interleave", True, why="transformers and llama.cpp both rotate adjacent pairs in V3.2"),
+    model_type="deepseek_v32",
+    newer_build=True,
+    has_draft=True,
+    hub_id="deepseek-ai/DeepSeek-V3.2",
+    router=_ROUTER,
+)
+def deepseek_v32(h: DeepseekV32, m: Builder) -> None:
+    mla_keys(h, m)
+    routing_keys(h, m)
+    embeddings_and_head(h, m)
+    for b in blocks_with_mtp(h, m):
+        norms(h, b)
+        mla_attention(h, b)
+        indexer(h, b)
         deepseek_feed_forward(h, b)
 
 

@@ -84,6 +84,14 @@ class MlaYarn(Yarn):
         )
 
 
+class _UnitMscaleYarn(MlaYarn):
+    """Outside `deepseek2`, llama.cpp takes `mscale` for 1, and not for `mscale_all_dim`."""
+
+    @staticmethod
+    def base_gain(factor: float, weight: float) -> float:
+        return yarn_gain(factor) / yarn_gain(factor, weight)
+
+
 def _epsilon_fault(h: Mla) -> str | None:
     # GLM-5.1 and Kimi-K2.5 are published with 1e-5.
     if h.eps <= 1e-5:
@@ -94,7 +102,7 @@ def _epsilon_fault(h: Mla) -> str | None:
     )
 
 
-def mla_fields(*, q_rank: int, nope: int, value: int) -> tuple[Setting, ...]:
+def mla_fields(*, q_rank: int, nope: int, value: int, unit_mscale: bool = False) -> tuple[Setting, ...]:
     """These go after `decoder`'s. `h.head_dim` becomes the rotated part of a head, as in transformers."""
     return (
         Field(
@@ -129,7 +137,7 @@ def mla_fields(*, q_rank: int, nope: int, value: int) -> tuple[Setting, ...]:
             from_file=lambda file: file.key("attention.key_length_mla") - file.key("rope.dimension_count"),
         ),
         Field("value_dim", "v_head_dim", kinds.head_size, value, gguf="attention.value_length_mla"),
-        Rope(scalings=(MlaYarn,)),
+        Rope(scalings=(_UnitMscaleYarn if unit_mscale else MlaYarn,)),
         NO_ATTENTION_BIAS,
         NO_MLP_BIAS,
         Without(EVEN_HEADS.name),

@@ -69,15 +69,18 @@ def add_mtp_blocks(h: Mtp, m: Builder, count: int) -> None:
         m.keys.update(block_count=h.layers + count, nextn_predict_layers=count)
 
 
-def blocks_with_mtp(h: Mtp, m: Builder, *, loaded: bool = True, in_module: bool = False) -> Iterator[Block]:
+def blocks_with_mtp(
+    h: Mtp, m: Builder, *, loaded: bool = True, in_module: bool = False, last_norm: str = "shared_head.norm"
+) -> Iterator[Block]:
     """A model's layers, and then its MTP layers. Unless those are `loaded`, only a draft file gets them.
 
-    DeepSeek-V3 numbers them after the others. Qwen3.5 has them `in_module` `mtp`.
+    DeepSeek-V3 numbers them after the others, and ends each with `last_norm`.
+    Qwen3.5 has them `in_module` `mtp`.
     """
-    return (_blocks_with_module if in_module else _appended_blocks)(h, m, loaded)
+    return _blocks_with_module(h, m, loaded) if in_module else _appended_blocks(h, m, loaded, last_norm)
 
 
-def _appended_blocks(h: Mtp, m: Builder, loaded: bool) -> Iterator[Block]:
+def _appended_blocks(h: Mtp, m: Builder, loaded: bool, last_norm: str) -> Iterator[Block]:
     yield from m.blocks("model.layers", h.layers)
     marks = ("eh_proj", "enorm", "hnorm")
     count = count_mtp_layers(
@@ -94,11 +97,7 @@ def _appended_blocks(h: Mtp, m: Builder, loaded: bool) -> Iterator[Block]:
     for b in m.blocks("model.layers", count, start=h.layers):
         yield b
         b["nextn.eh_proj"] = b.take("eh_proj.weight", h.hidden, 2 * h.hidden)
-        norms(
-            h,
-            b,
-            **{"nextn.enorm": "enorm", "nextn.hnorm": "hnorm", "nextn.shared_head_norm": "shared_head.norm"},
-        )
+        norms(h, b, **{"nextn.enorm": "enorm", "nextn.hnorm": "hnorm", "nextn.shared_head_norm": last_norm})
         for name, source in _OWN_TABLES.items():
             if b.has(source, published=getattr(h, "mtp_tables", False)):
                 b[name] = b.take(source, h.vocab, h.hidden)

@@ -124,7 +124,8 @@ def deepseek_feed_forward(h: DeepseekMixture, b: Block, *, selection_bias: bool 
     if selection_bias:
         b["exp_probs_b.bias"] = moe.take("gate.e_score_correction_bias", h.experts)
     routed_experts(h, moe)
-    feed_forward(h, moe, "shared_experts", width=h.expert_ffn * h.shared, tag="_shexp")
+    if h.shared:
+        feed_forward(h, moe, "shared_experts", width=h.expert_ffn * h.shared, tag="_shexp")
 
 
 def shared_width(default: int) -> Field:

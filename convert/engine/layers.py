@@ -149,7 +149,9 @@ class _Keys:
 
 
 def _selection_bias(file: GgufFile, index: int) -> NDArray[np.float32] | None:
-    tensor = file.tensors.get(f"blk.{index}.exp_probs_b.bias")
+    # Some of llama.cpp's graphs name it without the suffix.
+    name = f"blk.{index}.exp_probs_b"
+    tensor = file.tensors.get(f"{name}.bias", file.tensors.get(name))
     if tensor is None:
         return None
     if tensor.shape[:-1] not in ((), (1,)):

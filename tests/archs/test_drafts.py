@@ -15,6 +15,7 @@ from support.mtp import joint_names, with_mtp
 from support.tiny_configs import LAYERS
 
 FAMILIES = ["deepseek_v3", "glm4_moe", "glm_moe_dsa", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
+FAMILIES += ["glm4_moe_lite", "deepseek_v32", "hy_v3"]
 IDS = list(range(40, 280, 20))
 
 

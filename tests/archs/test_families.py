@@ -17,6 +17,8 @@ from support import llama, matching, tiny
 
 TEXT_MODELS = [known for known in registry.built_in() if known.file_kind == "text"]
 KNOWN = {known.model_types[0]: known for known in TEXT_MODELS}
+# Nothing in a file tells these from the other family.
+RESTORED_AS = {"mistral": "llama", "glm4_moe_lite": "deepseek_v3"}
 every_family = pytest.mark.parametrize("family", KNOWN)
 
 
@@ -43,8 +45,7 @@ def test_matches_transformers_in_every_layout_and_restores(family, tmp_path):
     restored = tmp_path / "restored"
     ggufsmith.restore(path, restored)
     loaded = tiny.load(restored)
-    # Nothing in a file tells Mistral from Llama.
-    assert loaded.config.model_type == ("llama" if family == "mistral" else family)
+    assert loaded.config.model_type == RESTORED_AS.get(family, family)
     torch.testing.assert_close(loaded.state_dict(), reference.state_dict(), rtol=0, atol=2e-7)
     assert llama.logit_errors(tiny.reference_logits(loaded, ids), expected).max() < 1e-10
 
@@ -52,8 +53,8 @@ def test_matches_transformers_in_every_layout_and_restores(family, tmp_path):
 @pytest.mark.parametrize("family", [name for name, known in KNOWN.items() if known.newer_build])
 def test_build_9222_lacks_what_is_said_to_need_a_newer_one(family, tmp_path):
     path = matching.to_f32(tiny.checkpoint(family), tmp_path)
-    assert llama.load(path, newer=True).returncode == 0
-    assert llama.load(path).returncode != 0
+    assert llama.loads(path, newer=True)
+    assert not llama.loads(path)
 
 
 @every_family

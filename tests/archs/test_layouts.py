@@ -132,12 +132,14 @@ def test_vision_tower_is_dropped_with_a_note(family, wrapper, vision, layout, tm
     assert any("vision" in note for note in result.notes)
 
 
-@pytest.mark.parametrize("family", ["glm4_moe", "glm_moe_dsa", "qwen3_5_text", "qwen3_5_moe_text"])
+@pytest.mark.parametrize(
+    "family", ["glm4_moe", "glm_moe_dsa", "deepseek_v32", "hy_v3", "qwen3_5_text", "qwen3_5_moe_text"]
+)
 def test_mtp_layer_is_kept_unless_unwanted(family, tmp_path):
     source, added = with_mtp(family, tmp_path)
     path = matching.to_f32(source, tmp_path, "mtp.gguf")
     assert f"blk.{LAYERS}.nextn.eh_proj.weight" in matching.tensors_of(path)
-    assert matching.worst_error(path, tiny.model(family)) < 1e-9
+    assert matching.worst_error(path, tiny.model(family), newer=matching.builds(family)[-1]) < 1e-9
     ggufsmith.restore(path, tmp_path / "restored")
     restored = matching.weights_of(tmp_path / "restored")
     torch.testing.assert_close({name: restored[name] for name in added}, added)

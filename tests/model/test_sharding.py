@@ -90,8 +90,11 @@ def test_fused_gate_and_up_are_each_cut(tmp_path):
 )
 def test_llama_cpp_refuses_a_rank(tmp_path, family, sizes):
     path = sharded(tiny.checkpoint(family), tmp_path, "f32", **sizes)[0]
-    done = llama.load(path, newer=matching.builds(family)[-1])
-    assert done.returncode != 0 and "wrong shape" in done.stderr
+    if matching.declaration(family).newer_build:
+        assert not llama.loads(path, newer=True)
+    else:
+        done = llama.run("llama-simple", "-m", path, "-n", 1, "a")
+        assert done.returncode != 0 and "wrong shape" in done.stderr
 
 
 def test_version_1_is_pinned(tmp_path):

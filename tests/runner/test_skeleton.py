@@ -32,6 +32,10 @@ PUBLISHED = {
     "dbrx": lambda c: c | {"ffn_config": c["ffn_config"] | {"uniform_expert_assignment": False, "other": 1}},
     "deepseek_v3": lambda c: without(c, "head_dim", "qk_head_dim") | {"model_type": "kimi_k2"},
     "qwen3_moe": lambda c: without(c, "num_experts", "num_local_experts") | {"n_routed_experts": 12},
+    "mimo_v2_flash": lambda c: (
+        without(c, "rope_parameters", "layer_types", "mlp_layer_types", "rms_norm_eps")
+        | {"rope_theta": 3000, "partial_rotary_factor": 0.5, "layernorm_epsilon": 3e-5, "sliding_window": 24}
+    ),
     "llama": lambda c: c | {"attention_bias": None, "rope_scaling": None},
 }
 

@@ -45,11 +45,12 @@ def run(name, *args, newer=False):
     )
 
 
-def load(path, *, newer=False):
-    """Loads a file and runs a few tokens. The caller judges the exit status."""
+def loads(path, *, newer=False):
+    """Whether a file runs. This program may exit before it has logged why not."""
     with tempfile.TemporaryDirectory() as folder:
         files = ("-m", path, "--output", Path(folder, "results.gguf"))
-        return run("llama-results", *files, "-p", "abcd", "-t", 1, "-c", 256, "--fit", "off", newer=newer)
+        done = run("llama-results", *files, "-p", "abcd", "-t", 1, "-c", 256, "--fit", "off", newer=newer)
+    return done.returncode == 0
 
 
 def logits(path, text=TEXT, *options, context=256, newer=False):

@@ -15,7 +15,10 @@ APPENDED = tuple(
 
 
 def joint_names(family):
-    return [f"{name}.weight" for name in (IN_A_MODULE if family.startswith("qwen") else APPENDED)]
+    names = IN_A_MODULE if family.startswith("qwen") else APPENDED
+    if family == "hy_v3":
+        names = (*names[:-1], f"model.layers.{LAYERS}.final_layernorm")
+    return [f"{name}.weight" for name in names]
 
 
 def with_mtp(family, tmp_path):

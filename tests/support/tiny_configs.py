@@ -69,6 +69,29 @@ def latent(s, **more):
     return deepseek_moe(s, **ranks, **heads, num_key_value_heads=HEADS, rms_norm_eps=1e-6, **more)
 
 
+def indexed(s, top, **more):
+    """With fewer heads, several tokens have a score of exactly 0, and either side may pick any of them."""
+    return latent(s, index_n_heads=32, index_head_dim=64, index_topk=top, **more)
+
+
+def hunyuan3(s):
+    routing = {"router_scaling_factor": 1.7, "route_norm": True, "moe_router_use_sigmoid": True}
+    return qwen_moe(
+        s, **routing, head_dim=s.head, num_shared_experts=2, first_k_dense_replace=1, qk_norm=True
+    )
+
+
+def mimo(s):
+    heads = {"head_dim": 48, "v_head_dim": s.head, "swa_num_key_value_heads": 2 * KV_HEADS}
+    layers = {"hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 1], "sliding_window_size": 24}
+    routing = {"routed_scaling_factor": None, "n_shared_experts": None, "attention_value_scale": 0.6}
+    # transformers overlooks the publisher's spelling of the bases.
+    bases = {"full_attention": 3000.0, "sliding_attention": 700.0}
+    rope = {"rope_type": "default", "partial_rotary_factor": 0.5}
+    ropes = {kind: {**rope, "rope_theta": base} for kind, base in bases.items()}
+    return deepseek_moe(s, **heads, **layers, **routing, swa_rope_theta=700.0, rope_parameters=ropes)
+
+
 def hybrid(s):
     linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 8, "linear_conv_kernel_dim": 3}
     sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "head_dim": s.head}
@@ -105,6 +128,11 @@ CONFIGS = {
     "deepseek_v3": lambda s: latent(s, rope_scaling=yarn(mscale=0.8, mscale_all_dim=0.8)),
     "deepseek_v2": lambda s: latent(s, rope_scaling=yarn(mscale=0.707, mscale_all_dim=0.707)),
     "glm_moe_dsa": lambda s: latent(s, index_n_heads=4, index_head_dim=64, index_topk=256),
+    "deepseek_v32": lambda s: indexed(s, 20, rope_scaling=yarn(mscale=0.8, mscale_all_dim=0.8)),
+    "glm4_moe_lite": lambda s: latent(s, topk_method="noaux_tc", partial_rotary_factor=1.0),
+    "hy_v3": hunyuan3,
+    "mimo_v2_flash": mimo,
+    "seed_oss": lambda s: decoder(s, head_dim=s.head, attention_bias=True, attention_out_bias=False),
     "glm4_moe": lambda s: deepseek_moe(s, head_dim=s.head, attention_bias=True, use_qk_norm=True),
     "qwen3": lambda s: decoder(s, head_dim=s.head),
     "qwen2": decoder,
