@@ -3,7 +3,7 @@
 from ggufsmith.cli import console
 from ggufsmith.planning.plans import Plan, PlannedTensor, Result, bits_per_weight
 
-_COMPANIONS = ("projector", "draft")
+_COMPANIONS = ("projector", "draft", "adapter")
 
 
 def report(outcome: Plan, *, tensors: bool, verified: bool = False, exact: bool = True) -> None:

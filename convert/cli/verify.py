@@ -18,7 +18,7 @@ _SHOWN_PROBLEMS = 8
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="a GGUF file, or any part of a split one")
-    add("source", metavar="SOURCE", help="the checkpoint that it was made from: a folder or a hub id")
+    add("source", metavar="SOURCE", help="its checkpoint, or its adapter: a folder or a hub id")
     add("--logits", action="store_true", help="also run FILE in llama.cpp, beside SOURCE in transformers")
     add("--prompt", metavar="TEXT", help="the text for --logits (default: a mix of prose, code and scripts)")
     add("--verbose", action="store_true", help="list every tensor's error, and every problem")

@@ -26,3 +26,11 @@ def kind_of(metadata: Mapping[str, MetaValue], tensors: Collection[str]) -> File
         return "projector"
     has_first_layer = any(name.startswith("blk.0.") for name in tensors)
     return "draft" if not has_first_layer and any(".nextn." in name for name in tensors) else None
+
+
+def other_than_model(metadata: Mapping[str, MetaValue], tensors: Collection[str]) -> str | None:
+    """What a message calls a file that cannot be run alone."""
+    if str(metadata.get("general.type")) == "imatrix":
+        return "an importance matrix"
+    kind = kind_of(metadata, tensors)
+    return "an adapter" if kind == "adapter" else kind and f"a {kind}"

@@ -1,6 +1,7 @@
 """An adapter file gives PEFT's logits under llama.cpp's --lora, or is refused."""
 
 import gguf
+import numpy as np
 import peft
 import pytest
 import torch
@@ -11,6 +12,7 @@ from ggufsmith.cli.main import convert_lora_to_gguf, main
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError
 from support import llama, matching, tiny
 from support.folders import change_json, copied
+from support.mtp import with_mtp
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -77,6 +79,7 @@ def assert_gives_pefts_logits(family, base, adapted, folder, **options):
     assert llama.logit_errors(logits, reference).max() < matching.tolerance(family)
     with adapted.disable_adapter():
         assert llama.logit_errors(tiny.reference_logits(adapted, ids), reference).max() > 1e-4
+    assert ggufsmith.verify(path, base, lora=folder / "adapter").ok
 
 
 @pytest.mark.parametrize("case", APPLIED)
@@ -180,3 +183,28 @@ def test_command_writes_the_scripts_names_keys_and_types(adapter, tmp_path):
     types = {tensor.name: tensor.tensor_type.name for tensor in read.tensors}
     assert [types[f"blk.1.attn_v.weight.lora_{side}"] for side in "ab"] == ["Q8_0", "F16"]
     assert [group.name for group in ggufsmith.inspect(path).groups] == ["attention"]
+
+
+def test_verify_finds_another_scale_and_other_factors(adapter, tmp_path):
+    path = ggufsmith.convert_lora(adapter, tmp_path / "lora.gguf", "f16").path
+    assert ggufsmith.verify(path, adapter).ok
+    other = copied(adapter, tmp_path / "other")
+    change_json(other / SETTINGS, use_rslora=True)
+    assert any("lora_b" in problem for problem in ggufsmith.verify(path, other).problems)
+    ggufsmith.edit(path, set={"adapter.lora.alpha": np.float32(12)})
+    assert any("adapter.lora.alpha" in problem for problem in ggufsmith.verify(path, adapter).problems)
+
+
+def test_adapter_and_draft_are_not_taken_for_models(adapter, tmp_path):
+    source, _ = with_mtp("qwen3_5_text", tmp_path)
+    files = {
+        "an adapter": (ggufsmith.convert_lora(adapter, tmp_path / "lora.gguf").path, adapter),
+        "a draft": (matching.to_f32(source, tmp_path, draft=True), source),
+    }
+    for what, (path, origin) in files.items():
+        with pytest.raises(UnsupportedError, match=f"is {what}"):
+            ggufsmith.verify(path, origin, logits=True)
+        with pytest.raises(UnsupportedError, match=f"is {what}"):
+            ggufsmith.restore(path, tmp_path / "restored")
+        with pytest.raises(SourceError, match=f"is {what}"):
+            ggufsmith.evaluate(path, origin)

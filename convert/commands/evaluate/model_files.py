@@ -6,9 +6,8 @@ from pathlib import Path
 from ggufsmith.base.context import Context
 from ggufsmith.base.options import PathLike
 from ggufsmith.errors import SourceError
+from ggufsmith.model.file_kinds import other_than_model
 from ggufsmith.source.gguf_file import GgufFile, open_gguf
-
-_COMPANIONS = {"imatrix": "an importance matrix", "adapter": "an adapter", "mmproj": "a projector"}
 
 
 def open_models(paths: Sequence[PathLike], ctx: Context) -> list[GgufFile]:
@@ -20,7 +19,7 @@ def open_models(paths: Sequence[PathLike], ctx: Context) -> list[GgufFile]:
             continue
         file = open_gguf(path)
         other_parts |= {part.resolve() for part in file.paths} - {path.resolve()}
-        if companion := _COMPANIONS.get(str(file.metadata.get("general.type"))):
+        if companion := other_than_model(file.metadata, file.tensors):
             passed.append(f"{path} is {companion}, not a model")
         elif not file.tensors:
             passed.append(f"{path} holds no tensors")

@@ -22,6 +22,7 @@ from ggufsmith.base.wording import listed
 from ggufsmith.commands.restore import shards
 from ggufsmith.errors import GgufsmithError, SourceError, UnsupportedError, UsageError, WeightError
 from ggufsmith.model import sharding
+from ggufsmith.model.file_kinds import other_than_model
 from ggufsmith.quant import codec
 from ggufsmith.quant.formats import FLOAT_TYPES
 from ggufsmith.source import view_reading
@@ -97,6 +98,8 @@ def _recover(opened: GgufFile) -> tuple[dict[str, Any], Declared, list[str]]:
     path = opened.paths[0]
     if not opened.tensors:
         raise SourceError(f"{path} holds no tensors, so there is no model to restore.")
+    if other := other_than_model(opened.metadata, opened.tensors):
+        raise UnsupportedError(f"{path} is {other}, and only a model's own file is restored.")
     if sharding.read_rank(opened.metadata, path) is not None:
         raise UnsupportedError(f"{path} holds one rank's share. Restore a file made without --tp and --ep.")
     if (

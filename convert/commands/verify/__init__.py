@@ -23,6 +23,7 @@ from ggufsmith.commands.verify.verdict import Check, TensorCheck, Verification
 from ggufsmith.errors import UnsupportedError
 from ggufsmith.gguf_io.solved_record import Entry, read_record
 from ggufsmith.model import sharding
+from ggufsmith.model.adapter import load_adapter
 from ggufsmith.model.file_kinds import gives_embeddings, kind_of
 from ggufsmith.model.loading import Model, ModelOptions, load_model
 from ggufsmith.planning.ternary import TERNARY_ERROR, ternary_warning
@@ -87,7 +88,8 @@ def verify_model(
     model.download()
     if (rank := sharding.read_rank(opened.metadata, opened.paths[0])) is not None:
         model = sharding.rank_model(model, rank)
-    checks = [check_hyperparameters(model.architecture, opened.metadata, model.metadata, ctx)]
+    section = "adapter" if model.file_kind == "adapter" else model.architecture
+    checks = [check_hyperparameters(section, opened.metadata, model.metadata, ctx)]
     if model.file_kind not in GENERAL_TYPES:
         checks += check_vocabulary(opened.metadata, model.metadata, ctx, exact_pre=exact_pre)
     tensors: list[TensorCheck] = []
@@ -124,6 +126,11 @@ def load_like(opened: GgufFile, source: Any, reading: SourceOptions, ctx: Contex
         mtp=any(".nextn." in name for name in opened.tensors) or (type(mtp_layers) is int and mtp_layers > 0),
     )
     loading, kind = ctx.muted(), kind_of(opened.metadata, opened.tensors)
+    if kind == "adapter":
+        if reading.lora is not None:
+            # The source is then the adapter's base.
+            source, reading = reading.lora, replace(reading, config=reading.config or source, revision=None)
+        return load_adapter(source, reading, ctx, fuse_gate_up=options.fuse_gate_up_exps), []
     try:
         model = load_model(source, reading, options, loading, file_kind=kind)
     except UnsupportedError:

@@ -20,7 +20,7 @@ from ggufsmith.commands.verify.verdict import Check
 from ggufsmith.errors import UnsupportedError, UsageError
 from ggufsmith.gguf_io.header.values import brief
 from ggufsmith.model import sharding
-from ggufsmith.model.file_kinds import gives_embeddings, kind_of
+from ggufsmith.model.file_kinds import gives_embeddings, other_than_model
 from ggufsmith.model.loading import Model
 from ggufsmith.quant import formats, q8align
 from ggufsmith.source.gguf_file import GgufFile
@@ -43,9 +43,10 @@ def require_llama_cpp(opened: GgufFile, prompt: str | None) -> None:
     """Raises now what would otherwise come to light after all the weights were read."""
     if prompt is not None and not (prompt.strip() and len(prompt_text(prompt).encode()) <= _MAX_PROMPT_BYTES):
         raise UsageError(f"The prompt must have between 1 and {_MAX_PROMPT_BYTES} bytes of text.")
+    other = other_than_model(opened.metadata, opened.tensors)
     reasons = {
         "has no tensors": not opened.tensors,
-        "is a projector": kind_of(opened.metadata, opened.tensors) == "projector",
+        f"is {other}, not a model": other,
         "holds one rank's share": sharding.read_rank(opened.metadata, opened.paths[0]) is not None,
         "is big-endian": opened.big_endian,
         "has q8align experts": q8align.check_version(opened.metadata),
