@@ -71,6 +71,7 @@ from ggufsmith.archs.parts.mtp import (
     count_mtp_layers,
     mtp_count,
 )
+from ggufsmith.archs.parts.multimodal_rope import MultimodalRope
 from ggufsmith.archs.parts.shared_experts import (
     DeepseekMixture,
     QwenMixture,
@@ -129,6 +130,7 @@ __all__ = [
     "Mixture",
     "Mla",
     "Mtp",
+    "MultimodalRope",
     "NoWindow",
     "QwenMixture",
     "Require",

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from ggufsmith.archs import families
+from ggufsmith.archs import families, vision
 from ggufsmith.archs.config import shown, text_model_config
 from ggufsmith.archs.declaration import COMPANIONS, MAIN_KINDS, Architecture, FileKind
 from ggufsmith.archs.drafts import draft_of
@@ -33,8 +33,11 @@ def _declared_in(holder: object) -> list[Architecture]:
 
 @cache
 def built_in() -> tuple[Architecture, ...]:
-    names = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
-    modules = (importlib.import_module(f"{families.__name__}.{name}") for name in names)
+    modules = (
+        importlib.import_module(f"{package.__name__}.{name}")
+        for package in (families, vision)
+        for name in sorted(module.name for module in pkgutil.iter_modules(package.__path__))
+    )
     found = (known for module in modules for known in _declared_in(module))
     # The first that fits is taken, so those with a condition come first.
     return tuple(sorted(found, key=lambda known: not known.only_if))
@@ -85,7 +88,7 @@ def supported() -> list[tuple[str, str]]:
         {
             (name, known.name)
             for known in architectures()
-            if known.file_kind in MAIN_KINDS
+            if known.file_kind in (*MAIN_KINDS, "projector")
             for name in known.classes
         }
     )
@@ -121,7 +124,18 @@ def declarations_of(config: Mapping[str, Any]) -> Iterator[Architecture]:
 
     By class name. The model type decides only if no class is named, since another class is other code.
     """
-    classes, model_types = _identity(config)
+    kinds = set()
+    for known in _matching(config, *_identity(config)):
+        kinds.add(known.file_kind)
+        yield known
+    if kinds == {"projector"} and isinstance(inner := text_model_config(config).get("model_type"), str):
+        # Such a class wraps any text model.
+        yield from (known for known in _matching(config, [], [inner]) if known.file_kind == "text")
+
+
+def _matching(
+    config: Mapping[str, Any], classes: list[str], model_types: list[str]
+) -> Iterator[Architecture]:
     keys = {_class_key(name) for name in classes}
     for known in architectures():
         if known.only_if and not config.get(known.only_if):
@@ -143,9 +157,18 @@ def find(config: Mapping[str, Any], file_kind: FileKind | None = None) -> Archit
     classes, model_types = _identity(config)
     if not others:
         raise UnsupportedError(_why_not(classes, model_types), *plug_in_failures())
-    advice = f"Ask for a kind that it gives: {', '.join(dict.fromkeys(others))}"
+    if file_kind is None and others == ["projector"]:
+        inner = shown(text_model_config(config).get("model_type"))
+        raise UnsupportedError(
+            f"config.json: the text model of {(classes or model_types)[0][:200]} has the model_type {inner}, "
+            "which is not supported. Check text_config, or write only the projector with --mmproj",
+            *plug_in_failures(),
+        )
+    given = ", ".join(dict.fromkeys(others))
+    advice = f"Ask for a kind that it gives: {given}"
     if file_kind in COMPANIONS:
-        advice = f"It has no {COMPANIONS[file_kind].part} that ggufsmith converts. {advice}"
+        flag, _, part = COMPANIONS[file_kind]
+        advice = f"It has no {part} that ggufsmith converts, so leave out {flag}. It gives: {given}"
     raise UnsupportedError(
         f"config.json: {(classes or model_types)[0][:200]} gives no {file_kind or 'text'} file. {advice}",
         *plug_in_failures(),

@@ -3,19 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from ggufsmith.archs import (
     HYBRID_FIELDS,
     Block,
     Builder,
-    Config,
     DeltaNet,
-    FileFacts,
-    Hparams,
     Mtp,
+    MultimodalRope,
     QwenMixture,
-    Rope,
     Router,
     Tokenizer,
     View,
@@ -28,15 +23,12 @@ from ggufsmith.archs import (
     hybrid_attention,
     hybrid_keys,
     hybrid_norm,
-    kinds,
     mixture,
     mtp_count,
     qwen_feed_forward,
     reorder_values,
     shared_width,
 )
-
-_SECTIONS = "rope.dimension_sections"
 
 
 class Qwen35(DeltaNet, Mtp): ...
@@ -45,39 +37,10 @@ class Qwen35(DeltaNet, Mtp): ...
 class Qwen35Moe(Qwen35, QwenMixture): ...
 
 
-class _MultimodalRope(Rope):
-    """Frequencies are dealt in turn to an image's three axes. For text, all three are the position."""
-
-    def read(self, config: Config, h: Hparams) -> None:
-        super().read(config, h)
-        h.sections = self.section(config).value(
-            "mrope_section", kinds.list_of(kinds.size_or_zero), (11, 11, 10)
-        )
-
-    def keys(self, h: Hparams) -> dict[str, Any]:
-        sections, pairs = (*h.sections, 0, 0, 0)[:3], h.rotary // 2
-        dealt = sum(sections)
-        if not 0 < dealt <= h.head_dim or any(
-            n % dealt // 3 >= sections[n % dealt % 3] for n in range(pairs)
-        ):
-            # llama.cpp would abort, or leave unrotated the frequencies that no axis is dealt.
-            sections = tuple(len(range(axis, pairs, 3)) for axis in range(3))
-        return super().keys(h) | {_SECTIONS: np.array([*sections, 0], np.int32)}
-
-    def recover(self, file: FileFacts, config: dict[str, Any]) -> None:
-        super().recover(file, config)
-        section = config.pop("rope_scaling", {"rope_type": "default"})
-        section |= {key: config.pop(key) for key in ("rope_theta", "partial_rotary_factor")}
-        config["rope_parameters"] = section | {
-            "mrope_section": file.key(_SECTIONS)[:3],
-            "mrope_interleaved": True,
-        }
-
-
 _SIZES: dict[str, Any] = {"vocab": 248320, "heads": 16, "head_dim": 256, "context": 32768, "eps": 1e-6}
 _SETTINGS = (
     *HYBRID_FIELDS,
-    _MultimodalRope(partial=0.25, width_key=True),
+    MultimodalRope(sections=(11, 11, 10), partial=0.25, width_key=True),
     mtp_count("mtp_num_hidden_layers", default=0),
 )
 

@@ -12,6 +12,7 @@ import pytest
 import ggufsmith.archs
 from ggufsmith.archs import registry
 from ggufsmith.archs.declaration import declare
+from support import vision
 from support.tiny_configs import CONFIGS, NARROW
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +32,8 @@ def strings_of(path):
 def families_named_in(path):
     """Strings that are a family's name, class or model type, or one of its GGUF keys."""
     names = {name for one in registry.built_in() for name in (one.name, *one.classes, *one.model_types)}
+    # Also one of numpy's modes.
+    names -= {"clip"}
     if "vocab" in path.parts or path.name == "tokens.py":
         # llama.cpp also calls kinds of vocabulary and pre-tokenizers so.
         names -= {"bert", "llama", "gpt2", "qwen2", "qwen35", "glm4", "dbrx", "minimax-m2"}
@@ -81,7 +84,11 @@ def test_the_settings_give_what_the_type_of_h_promises(known):
     """mypy holds the code to the type, and cannot see what the settings put into `h`."""
     promised = typing.get_type_hints(typing.get_type_hints(known.describe)["h"])
     assert "hidden" in promised
-    config = {} if known.file_kind == "embedding" else CONFIGS[known.model_types[0]](NARROW)
+    family = known.model_types[0]
+    if family in vision.FAMILIES:
+        config = vision.config(family).to_dict() | vision.BESIDE
+    else:
+        config = {} if known.file_kind == "embedding" else CONFIGS[family](NARROW)
     given = vars(declare(known, config, None).hparams)
     if given["ffn"] is None and "expert_ffn" in promised:
         del promised["ffn"]

@@ -13,9 +13,14 @@ from ggufsmith.archs import registry, view_inversion
 from ggufsmith.archs.config import Config, Hparams
 from ggufsmith.archs.declaration import declare
 from ggufsmith.errors import UnsupportedError
-from support import llama, matching, tiny
+from support import llama, matching, tiny, vision
 
-TEXT_MODELS = [known for known in registry.built_in() if known.file_kind == "text"]
+# test_projectors.py has the text models that exist only beside a tower.
+TEXT_MODELS = [
+    known
+    for known in registry.built_in()
+    if known.file_kind == "text" and known.model_types[0] not in vision.FAMILIES
+]
 KNOWN = {known.model_types[0]: known for known in TEXT_MODELS}
 # Nothing in a file tells these from the other family.
 RESTORED_AS = {"mistral": "llama", "glm4_moe_lite": "deepseek_v3"}
