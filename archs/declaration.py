@@ -224,7 +224,7 @@ def declare(
         m.needs_newer_build.append(f"the architecture {architecture.name}")
     if m.modules.pooling and not m.has("lm_head.weight"):
         # A decoder that only embeds is saved without its head.
-        h.tied = True
+        h.tied = reader.resolved["tie_word_embeddings"] = True
     architecture.describe(h, m)
     if architecture.file_kind in MAIN_KINDS:
         add_pooling(m, architecture.name, is_embedding=architecture.file_kind == "embedding")

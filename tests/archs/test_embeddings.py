@@ -250,3 +250,17 @@ def test_what_llama_cpp_would_compute_wrongly_is_refused(name, key, value):
     config = {"architectures": [name], key: value}
     with pytest.raises(UnsupportedError, match=key):
         declare(registry.find(config), config, None)
+
+
+@pytest.mark.parametrize(("name", "pooling"), [("Qwen3Model", MEAN), ("Qwen3ForCausalLM", None)])
+def test_a_decoder_that_embeds_or_ranks_can_still_be_calibrated(name, pooling, tmp_path):
+    live = encoders.model(name, hidden_size=64, intermediate_size=96)
+    folder = encoders.save(live, tmp_path / "model", pooling=pooling)
+    if not pooling:
+        (folder / "score").mkdir()
+        (folder / "score" / "config.json").write_text('{"true_token_id": 7, "false_token_id": 5}')
+        (folder / "modules.json").write_text('[{"path": "score", "type": "modules.LogitScore"}]')
+    (text := tmp_path / "text.txt").write_text(encoders.TEXT * 20)
+    path = tmp_path / "out.gguf"
+    ggufsmith.convert(folder, path, outtype="q4_0", calibration=text, calibration_tokens=128, threads=1)
+    assert gguf.GGUFReader(path).fields["qwen3.pooling_type"].contents() == (1 if pooling else 4)
