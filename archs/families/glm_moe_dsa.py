@@ -66,7 +66,8 @@ def glm_moe_dsa(h: GlmDsa, m: Builder) -> None:
     elif h.index_top < h.context:
         m.notes.append(
             f"llama.cpp build 9222 attends to all tokens, but this model picks {h.index_top} (index_topk): "
-            f"the two agree only on texts of up to {h.index_top} tokens"
+            f"the two agree only on texts of up to {h.index_top} tokens. At five times that length, a tiny "
+            "test model's logits are out by 0.4 of their variance. Later builds pick as the model does"
         )
     embeddings_and_head(h, m)
     for b in blocks_with_mtp(h, m):

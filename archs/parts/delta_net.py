@@ -48,6 +48,7 @@ HYBRID_FIELDS = (
         other="linear_attention",
         default=4,
         gguf="full_attention_interval",
+        listed="attention.recurrent_layers",
         spellings=("full_attention_interval",),
         always=True,
     ),
@@ -62,6 +63,8 @@ HYBRID_FIELDS = (
 
 
 def is_linear(h: DeltaNet, layer: int) -> bool:
+    if layer < h.layers and (types := getattr(h, "irregular", None)):
+        return bool(types[layer] == "linear_attention")
     return bool(layer < h.layers and (layer + 1) % h.period)
 
 
@@ -86,6 +89,8 @@ def hybrid_norm(h: DeltaNet, m: Builder) -> Adjust:
 
 def hybrid_keys(h: DeltaNet, m: Builder) -> None:
     """Call it once `block_count` is final."""
+    if getattr(h, "irregular", None):
+        m.needs_newer_build.append("layer_types with no period")
     m.keys["ssm.inner_size"] = h.value_heads * h.state
     m.keys["attention.recurrent_layers"] = np.array([is_linear(h, n) for n in range(m.keys["block_count"])])
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ggufsmith.archs import kinds
 from ggufsmith.archs.config import Config, Hparams
 from ggufsmith.archs.facts import FileFacts
@@ -10,6 +12,7 @@ from ggufsmith.archs.settings import Field, Setting
 
 _FULL = "full_attention"
 _WINDOW_KEY = "attention.sliding_window"
+_PATTERN_KEY = f"{_WINDOW_KEY}_pattern"
 # Below this, a context cut down to the window would be of no use.
 _LEAST_USEFUL_CONTEXT = 1024
 
@@ -70,13 +73,15 @@ class NoWindow(Setting):
 class Period(Setting):
     """Gives `h.period`: layers at its multiples have full attention, and the others are of kind `other`.
 
-    llama.cpp knows no other pattern. `gguf` is written if the period is not the `default`, or `always`.
+    `gguf` is written if the period is not the `default`, or `always`. Build 9222 knows no other pattern.
+    For later builds, `h.irregular` holds any other, and the key `listed` marks its `other` layers.
     """
 
     name: str = "period"
     other: str
     default: int
     gguf: str
+    listed: str
     spellings: tuple[str, ...] = ()
     always: bool = False
     # Whether llama.cpp takes a file with no window for one with full attention throughout.
@@ -87,6 +92,7 @@ class Period(Setting):
 
     def read(self, config: Config, h: Hparams) -> None:
         h.period = config.value(self.spellings, kinds.size, self.default) if self.spellings else self.default
+        h.irregular = None
         types = config.value(("layer_types",), kinds.list_of(kinds.text), None)
         if config.problems or types is None:
             return
@@ -94,12 +100,20 @@ class Period(Setting):
             config.malformed("layer_types", types, f"a list of {h.layers}, one for each layer")
             return
         h.period = types.index(_FULL) + 1 if _FULL in types else max(h.period, h.layers + 1)
-        if list(types) != self.layer_types(h.period, h.layers):
-            why = f"llama.cpp knows only {self.other} with {_FULL} in every nth layer"
-            config.refuse("layer_types", types, why)
+        if set(types) - {self.other, _FULL}:
+            config.refuse("layer_types", types, f"llama.cpp knows only {self.other} and {_FULL} here")
+        elif list(types) != self.layer_types(h.period, h.layers):
+            h.irregular = types
 
     def check(self, config: Config, h: Hparams) -> None:
-        if h.period > h.layers or (h.period == 1 and not self.windowless):
+        if h.irregular:
+            if self.listed == self.gguf:
+                config.notes.append(
+                    "layer_types has no period, so run the file only in a llama.cpp newer than build 9222. "
+                    "That build loads it, ignores which layers have a window, and computes another model "
+                    "(a tiny test model's logits are out by 0.1 of their variance)"
+                )
+        elif h.period > h.layers or (h.period == 1 and not self.windowless):
             config.refusals.append(
                 f"config.json: layer_types comes to one kind of layer, but llama.cpp aborts unless this "
                 f"architecture has both {self.other} and {_FULL}"
@@ -108,10 +122,12 @@ class Period(Setting):
             h.window = None
 
     def resolve(self, config: Config, h: Hparams) -> None:
-        config.resolved["layer_types"] = self.layer_types(h.period, h.layers)
+        config.resolved["layer_types"] = list(h.irregular or self.layer_types(h.period, h.layers))
         config.resolved.update(dict.fromkeys(self.spellings, h.period))
 
     def keys(self, h: Hparams) -> dict[str, Any]:
+        if h.irregular:
+            return {self.listed: np.array(h.irregular) == self.other}
         if h.period == 1:
             return {}
         return {self.gguf: h.period} if self.always or h.period != self.default else {}
@@ -120,7 +136,11 @@ class Period(Setting):
         layers = min(config["num_hidden_layers"], kinds.MAX_LAYERS)
         no_window = self.windowless and not file.key(_WINDOW_KEY)
         period = 1 if no_window else file.key(self.gguf, self.default)
-        config["layer_types"] = self.layer_types(period, layers)
+        if isinstance(marks := file.key(self.listed), list) and not no_window:
+            config["layer_types"] = [self.other if mark else _FULL for mark in marks[:layers]]
+            period = self.default if period == marks else period
+        else:
+            config["layer_types"] = self.layer_types(period, layers)
         config.update(dict.fromkeys(self.spellings, period))
 
 
@@ -128,5 +148,5 @@ def sliding_layers(*, window: int, period: int, **pattern: Any) -> tuple[Setting
     """Gives `h.window` and `h.period`, for a llama.cpp graph that has a sliding window."""
     return (
         Field("window", "sliding_window", kinds.length, window, gguf=_WINDOW_KEY),
-        Period(other="sliding_attention", default=period, gguf=f"{_WINDOW_KEY}_pattern", **pattern),
+        Period(other="sliding_attention", default=period, gguf=_PATTERN_KEY, listed=_PATTERN_KEY, **pattern),
     )

@@ -27,6 +27,8 @@ def build_notes(
     lacking = [*declared, *_lacking(metadata), *[f"the type {listed(newer_types, 8)}"] * bool(newer_types)]
     for what in lacking:
         yield f"The file needs a llama.cpp newer than build {OLDEST_BUILD}, which cannot load {what}."
+    if str(metadata.get(KEYS.PRE)) == "pixtral":
+        yield f"llama.cpp build {OLDEST_BUILD} splits pixtral as llama-bpe; tekken is right in every build."
 
 
 def _lacking(metadata: Mapping[str, Any]) -> Iterator[str]:

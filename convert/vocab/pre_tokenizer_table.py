@@ -98,7 +98,7 @@ PRE_TOKENIZERS = (
     ),
     _row("smollm starcoder refact command-r codeshell exaone minerva-7b", DIGIT, GPT2),
     _row(
-        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 jina-v5-nano",
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
         _GPT4,
         ignore_merges=True,
     ),
@@ -107,7 +107,8 @@ PRE_TOKENIZERS = (
     _row("qwen2 hunyuan stablelm2 deepseek-r1-qwen kormo f2llmv2 megrez grok-2 solar-open", _QWEN2),
     _row("qwen35", _QWEN35),
     _row("gpt-4o minimax-m2 llama4 kanana2", _GPT4O),
-    _row("tekken", _TEKKEN, ignore_merges=True),
+    # Build 9222 takes pixtral for llama-bpe, so only a user's wish gives a file that name.
+    _row("tekken pixtral", _TEKKEN, ignore_merges=True),
     _row("kimi-k2", _KIMI),
     _row("seed-coder", _SEED_CODER),
     _row("deepseek-v3 hunyuan-dense joyai-llm", *_DEEPSEEK_V3),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from gguf import TokenType
 
 from ggufsmith.errors import SourceError
@@ -25,7 +26,7 @@ class _Frame:
     is_byte_level: bool = False
 
 
-def special_metadata(vocabulary: Vocabulary, table: TokenTable, settings: Settings) -> dict[str, int | bool]:
+def special_metadata(vocabulary: Vocabulary, table: TokenTable, settings: Settings) -> dict[str, Any]:
     family = _CODE_LLAMA_TOKENS if "▁<PRE>" in table.ids else settings.family.roles
     by_family = {role: table.ids[text] for role, text in family.items() if text in table.ids}
     roles = _role_ids(vocabulary, table, settings, by_family)
@@ -49,7 +50,8 @@ def special_metadata(vocabulary: Vocabulary, table: TokenTable, settings: Settin
             f"llama.cpp will not stop on {quoted(lost, shown=8)}: no GGUF key is left that could carry "
             "them. Give them to it as stop strings (--reverse-prompt with --special, or `stop` in a request)."
         )
-    return keys | stopping | flags
+    listed = {stops.STOP_LIST: np.array(stop_ids, np.int32)} if len(stop_ids) > 1 else {}
+    return keys | stopping | listed | flags
 
 
 def _role_ids(

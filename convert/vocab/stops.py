@@ -1,6 +1,6 @@
 """Which tokens end generation in llama.cpp, and the keys that make it stop on the others.
 
-GGUF has no list of stop tokens. llama.cpp stops on the tokens under six keys, and on some by their text.
+llama.cpp reads no list of stop tokens. It stops on the tokens under six keys, and on some by their text.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,8 @@ from ggufsmith.vocab.kinds import KINDS
 from ggufsmith.vocab.stored import keyed_ids
 from ggufsmith.vocab.vocabulary import KEYS
 
+# Ollama's own engine stops on eos and on this list, which must be of i32, and on nothing else.
+STOP_LIST = "tokenizer.ggml.eos_token_ids"
 STOP_KEYS = (KEYS.EOS_ID, KEYS.EOT_ID, KEYS.EOM_ID, KEYS.FIM_PAD_ID, KEYS.FIM_REP_ID, KEYS.FIM_SEP_ID)
 
 _TURN_ENDS = (

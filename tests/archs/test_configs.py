@@ -95,6 +95,22 @@ def test_converts_and_restores(family, overrides, tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("family", "other"), [("gpt_oss", SLIDING), ("gemma3_text", SLIDING), ("qwen3_next", "linear_attention")]
+)
+def test_layers_with_no_period_are_right_only_in_the_newer_build(family, other, tmp_path):
+    reference = tiny.model(family, num_hidden_layers=3, layer_types=[FULL, other, other])
+    result = ggufsmith.convert(reference, tmp_path / "m.gguf", "f32", tokenizer=tiny.tokenizer())
+    assert any("newer than build 9222" in note for note in result.notes)
+    assert matching.worst_error(result.path, reference, newer=True) < matching.tolerance(family)
+    if family == "gpt_oss":
+        assert matching.worst_error(result.path, reference) == pytest.approx(0.1, rel=0.2)
+    elif other != SLIDING:
+        assert not llama.loads(result.path)
+    restored = ggufsmith.restore(result.path, tmp_path / "restored")
+    assert matching.config_of(restored.folder)["layer_types"] == [FULL, other, other]
+
+
 def test_dbrx_without_a_clamp(tmp_path):
     """transformers cannot run a null clamp, so the reference has one that nothing reaches."""
     source = tiny.checkpoint("dbrx")
@@ -163,7 +179,7 @@ REFUSED = [
     ("gpt_oss", {"layer_types": [FULL, FULL]}),
     ("gemma3_text", {"layer_types": [SLIDING, SLIDING]}),
     ("gpt_oss", {"swiglu_limit": 5.0}),
-    ("gpt_oss", {"layer_types": [FULL, SLIDING]}),
+    ("gpt_oss", {"layer_types": [FULL, "chunked_attention"]}),
     ("qwen3_next", {"norm_topk_prob": False}),
     ("qwen3_next", {"linear_value_head_dim": 64}),
     ("qwen3_5_text", {"output_gate_type": "sigmoid"}),

@@ -19,7 +19,7 @@ def test_only_the_newer_build_picks_tokens(tmp_path):
     path = matching.to_f32(tiny.checkpoint("glm_moe_dsa", **SPARSE), tmp_path)
     reference = tiny.model("glm_moe_dsa", **SPARSE)
     assert matching.worst_error(path, reference, newer=True) < 1e-9
-    assert matching.worst_error(path, reference) > 1e-3
+    assert matching.worst_error(path, reference) == pytest.approx(0.4, rel=0.2)
 
 
 @pytest.mark.parametrize("spelling", ["indexer_types", "index_topk_freq", "index_topk_pattern"])

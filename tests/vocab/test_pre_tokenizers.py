@@ -121,7 +121,9 @@ def test_llama_cpp_loads_every_name_and_equal_names_give_equal_ids(tmp_path):
     for names in (*(each.names for each in PRE_TOKENIZERS), *([name] for name in OTHER_NAMES)):
         results = [
             llama.tokenize(
-                bare_file(tmp_path, metadata | {"tokenizer.ggml.pre": name}), "\n".join(SAMPLES[:3])
+                bare_file(tmp_path, metadata | {"tokenizer.ggml.pre": name}),
+                "\n".join(SAMPLES[:3]),
+                newer=name == "pixtral",
             )
             for name in names
         ]

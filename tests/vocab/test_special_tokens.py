@@ -178,6 +178,17 @@ def test_a_doubtful_stop_token_is_noted(stated, words, tmp_path):
     assert words in Converted(tmp_path, {"tokenizer.json": bpe()}, config={"eos_token_id": stated}).notes
 
 
+@pytest.mark.parametrize("stated", [[END], [END, SIZE, SIZE + 1]])
+def test_several_stop_tokens_are_listed_for_ollama(stated, tmp_path):
+    files = FolderFiles(write(tmp_path, {"tokenizer.json": with_specials("<a>", "<b>")}))
+    family = next(registry.named("llama")).tokenizer
+    metadata = vocabulary_metadata(
+        files, {"eos_token_id": stated}, vocab_size=1024, family=family, ctx=Context()
+    )
+    listed = metadata.get("tokenizer.ggml.eos_token_ids")
+    assert listed is None if len(stated) == 1 else (listed.tolist(), listed.dtype) == (stated, "int32")
+
+
 def test_glm_ends_its_turn_at_the_next_role(tmp_path):
     tokenizer = with_specials("[gMASK]", "<|user|>", "<|observation|>")
     files = FolderFiles(write(tmp_path, {"tokenizer.json": tokenizer}))

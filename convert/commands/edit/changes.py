@@ -16,6 +16,7 @@ from ggufsmith.gguf_io.header.values import plain
 from ggufsmith.model.build_needs import build_notes
 from ggufsmith.vocab.build import keep_name_loadable
 from ggufsmith.vocab.pre_tokenizers import check_override
+from ggufsmith.vocab.stops import STOP_LIST
 from ggufsmith.vocab.vocabulary import BYTE_LEVEL
 
 _TOKENS = "tokenizer.ggml.tokens"
@@ -188,6 +189,8 @@ def _cautions(metadata: Metadata, changes: Iterable[MetadataChange]) -> Iterable
         elif change.key in _STOP_KEYS and change.new is not None and _is_ordinary(metadata, change.new):
             token = _tokens(metadata)[change.new]
             yield f"{change.key} is now {token!r}, an ordinary token: generation stops wherever it comes."
+        if change.key in _STOP_KEYS and STOP_LIST in metadata:
+            yield f"Ollama also stops on the tokens in {STOP_LIST}, which does not follow {change.key}."
 
 
 def _is_ordinary(metadata: Metadata, token: int) -> bool:

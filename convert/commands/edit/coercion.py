@@ -19,7 +19,7 @@ _KNOWN_TYPES = (
     (r"tokenizer\.ggml\.(add_\w+|remove_extra_whitespaces)", "bool"),
     (r"tokenizer\.ggml\.(model|pre)|tokenizer\.chat_template(\..+)?", "str"),
     (r"tokenizer\.ggml\.(tokens|merges)|tokenizer\.chat_templates|general\.(tags|languages)", "str[]"),
-    (r"tokenizer\.ggml\.token_type", "i32[]"),
+    (r"tokenizer\.ggml\.(token_type|eos_token_ids)", "i32[]"),
     (r"tokenizer\.ggml\.scores", "f32[]"),
     (r"general\.(file_type|quantization_version|(base_model|dataset)\.count)", "u32"),
     (r"general\.sampling\.(top_k|penalty_last_n|mirostat)", "i32"),
