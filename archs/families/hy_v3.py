@@ -72,6 +72,11 @@ class HyV3(Mixture, AppendedMtp):
     hub_id="tencent/Hy3",
     router=Router(SIGMOID, normalize=False, keys=ROUTING_KEYS),
     key_defaults={"expert_gating_func": SIGMOID},
+    live_names={
+        ".mlp.router.gate.": ".mlp.gate.",
+        ".mlp.expert_bias": ".mlp.e_score_correction_bias",
+        ".mlp.shared_mlp.": ".mlp.shared_experts.",
+    },
 )
 def hy_v3(h: HyV3, m: Builder) -> None:
     m.keys.update(

@@ -67,6 +67,11 @@ CASES = {
         {},
         {"target_parameters": [*EXPERTS["target_parameters"], "router.weight"]},
     ),
+    "renamed on loading": (
+        "hy_v3",
+        {},
+        {"target_modules": "all-linear", "target_parameters": ["gate.weight"]},
+    ),
     "transposed experts": ("gpt_oss", {}, EXPERTS),
     "DBRX's experts": ("dbrx", {}, {"target_modules": ["Wqkv"], "target_parameters": ["mlp.w2", "mlp.v1"]}),
 }
