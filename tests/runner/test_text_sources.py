@@ -178,6 +178,8 @@ def test_a_record_of_any_length_takes_bounded_memory(name, start, tmp_path, monk
         ("a.json", b"[[1, 2, 3]]", "must be a string"),
         ("a.json", b"[" * 100_000, "cannot read the text"),
         ("a.csv", b"id,text\n1,One, two\n", "line 2 has 3 cells"),
+        ("a.csv", b'id,text\n1,"One\n2,Two\n', "line 2 opens a quote"),
+        ("a.csv", b'id,text\n1,"One\n2,"Two"\n', "line 2 opens a quote"),
         ("a.csv", b"text,text\na,b\n", "names a column twice"),
         ("a.csv", b"en,de\nA cat.,Eine Katze.\n", "fields en, de"),
         ("a.pdf", b"%PDF-1.7\n", "a PDF"),
@@ -206,3 +208,16 @@ def test_names_and_texts_are_not_taken_for_each_other():
         with pytest.raises(GgufsmithError, match=message):
             read(source)
     assert read([Path(__file__)]) == [Path(__file__).read_text(encoding="utf-8")]
+
+
+def test_quotation_marks_in_an_unquoted_tsv_are_text(tmp_path):
+    texts = ['"Hello," she said.', '"A speech begins', "and goes on,", 'with a "word" in it.', '"Unclosed']
+    (path := tmp_path / "a.tsv").write_text("text\tid\n" + "".join(f"{text}\t7\n" for text in texts))
+    assert read(path) == texts
+
+
+def test_what_a_run_keeps_in_the_folder_is_no_part_of_its_text(tmp_path):
+    (tmp_path / "m.gguf.calibration").mkdir()
+    for name in ("a.txt", "m.gguf.partial", "m.gguf.calibration/survey.json", "m.recipe.toml"):
+        (tmp_path / name).write_text(name)
+    assert read(tmp_path) == ["a.txt"]

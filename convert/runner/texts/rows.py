@@ -212,21 +212,40 @@ def _is_table(line: str) -> bool:
 
 def _cells(window: Window, delimiter: str, *, spaced: bool) -> Iterator[tuple[list[str], str]]:
     room = LONGEST_RECORD
+    held: list[str] = []
 
     def lines() -> Iterator[str]:
         nonlocal room
         while room and (line := window.next_line(room)):
             room -= len(line)
+            held.append(line)
             yield line
 
     where = window.where
     with reported_as(SourceError, csv.Error, about=f"{window.name} is not CSV"):
         for cells in csv.reader(lines(), delimiter=delimiter, skipinitialspace=spaced):
-            if any(cell.strip() for cell in cells):
-                yield cells, where
+            rows = [cells]
+            if room and (len(held) > 1 or delimiter == "\t") and not _is_well_quoted(held, delimiter, spaced):
+                if delimiter != "\t":
+                    raise SourceError(
+                        f"{where} opens a quote that runs on into the next lines; close it, "
+                        'and write each " inside a cell as ""'
+                    )
+                # Most tab-separated files quote nothing, so their quotation marks belong to the text.
+                rows = [line.removesuffix("\n").split("\t") for line in held]
+            yield from ((row, where) for row in rows if any(cell.strip() for cell in row))
             if not room:
                 raise too_long(where)
             room, where = LONGEST_RECORD, window.where
+            held.clear()
+
+
+def _is_well_quoted(lines: list[str], delimiter: str, spaced: bool) -> bool:
+    try:
+        list(csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True))
+    except csv.Error:
+        return False
+    return True
 
 
 def arrow_rows(file: IO[bytes], name: str, *, parquet: bool) -> Rows:

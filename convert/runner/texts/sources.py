@@ -44,6 +44,8 @@ _NOT_TEXT = {
     rb".{257}ustar[\0 ]": "a tar archive; unpack it and give the folder",
     rb"\x28\xb5\x2f\xfd": "packed with zstd; unpack it, or pipe `zstd -dc` into /dev/stdin",
 }
+# A run's output may lie in the text's folder, and what is kept beside it must not change the text.
+_OWN_WORK = re.compile(r".+\.(gguf\.(lock|partial|calibration)|ggufsmith-\w+|recipe(-\d+)?\.toml)")
 _ABOUT_DATA = re.compile(r"(readme|license)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
 
 
@@ -155,9 +157,13 @@ def _files_in(folder: Path) -> list[Path]:
 
     files = []
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
+        folders[:] = [name for name in folders if not (_is_ignored(name) or name.startswith("__"))]
+        files += [Path(parent, name) for name in names if not _is_ignored(name)]
     return sorted(files)
+
+
+def _is_ignored(name: str) -> bool:
+    return name.startswith(".") or bool(_OWN_WORK.fullmatch(name))
 
 
 def _may_be_text(path: Path) -> bool:
