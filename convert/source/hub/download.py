@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import threading
 import time
 from collections.abc import Collection, Mapping
@@ -15,7 +14,9 @@ from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, hf_h
 from huggingface_hub.file_download import repo_folder_name
 from tqdm import tqdm
 
+from ggufsmith.base import atomic, system
 from ggufsmith.base.context import Context
+from ggufsmith.base.sizes import format_size
 from ggufsmith.errors import GgufsmithError, OutputError
 from ggufsmith.source.background import Background
 from ggufsmith.source.hub import client
@@ -170,10 +171,9 @@ def cache_folder() -> Path:
 
 def _check_room(hub_id: str, needed: int) -> None:
     cache = cache_folder()
-    free = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free
-    # Some FUSE mounts always say 0. A disk that is truly full fails at the first write.
-    if 0 < free < needed:
+    free = system.free_bytes(cache if cache.exists() else atomic.nearest_folder(cache))
+    if free is not None and free < needed:
         raise OutputError(
-            f"{hub_id} needs {needed / 1e9:.1f} GB in {cache}, which has {free / 1e9:.1f} GB free; "
+            f"{hub_id} needs {format_size(needed)} in {cache}, which has {format_size(free)} free; "
             "convert with --remote, or point HF_HUB_CACHE at a larger disk"
         )
