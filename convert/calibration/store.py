@@ -158,7 +158,8 @@ class Store:
 
     def delete(self, *patterns: str) -> None:
         with atomic.writing_to(self.folder):
-            for pattern in (*patterns, ".*.tmp", ".tmp*"):
+            # The last is what a kill leaves of safetensors' own temporary files.
+            for pattern in (*patterns, ".tmp*"):
                 for stale in self.folder.glob(pattern):
                     stale.unlink()
 
