@@ -109,7 +109,5 @@ def run(args: argparse.Namespace) -> int:
     from ggufsmith.commands import convert
 
     outcome = shared_flags.call(convert.plan if args.dry_run else convert.convert, args)
-    # Calibration adds to the metadata, and under a size target it chooses the types.
-    exact = not (args.dry_run and (args.calibrate or args.calibration))
-    reports.report(outcome, tensors=args.dry_run or args.verbose, verified=args.verify, exact=exact)
+    reports.report(outcome, tensors=args.dry_run or args.verbose, verified=args.verify)
     return 0

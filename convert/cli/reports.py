@@ -6,8 +6,9 @@ from ggufsmith.planning.plans import Plan, PlannedTensor, Result, bits_per_weigh
 _COMPANIONS = ("projector", "draft", "adapter")
 
 
-def report(outcome: Plan, *, tensors: bool, verified: bool = False, exact: bool = True) -> None:
-    """The notes are left out: they have been shown as they arose. `exact` is whether a plan's sizes are."""
+def report(outcome: Plan, *, tensors: bool, verified: bool = False) -> None:
+    """The notes are left out: they have been shown as they arose."""
+    exact = outcome.exact
     for file in outcome.files:
         if tensors and file.tensors:
             console.say(console.table(("tensor", "shape", "type", "bytes"), map(_row, file.tensors)))

@@ -15,7 +15,6 @@ from ggufsmith.errors import OutputError, UsageError
 from ggufsmith.model.importance import Importance
 from ggufsmith.model.loading import Model
 from ggufsmith.planning.importance_needs import importance_problems, needs_importance, without_importance
-from ggufsmith.planning.layout import note_oversized
 from ggufsmith.planning.options import LayoutOptions, SplitOptions, TargetOptions, TypeOptions
 from ggufsmith.planning.outputs import Output, name_outputs, outtypes_of
 from ggufsmith.planning.planner import plan_work
@@ -91,8 +90,6 @@ def choose_outputs(
         )
         for name, _, _ in asked
     ]
-    for choice in choices:
-        note_if_not_ternary(model, choice.types, ctx)
     labels = [
         f"{choice.label}-{word}" if len(limits) > 1 else choice.label
         for choice, (_, word, _) in zip(choices, asked, strict=True)
@@ -104,8 +101,6 @@ def choose_outputs(
         )
     ]
     if not limits:
-        for output in outputs if options.split_max_size else ():
-            note_oversized(output.files, options, ctx)
         return outputs
     # Until calibration has measured the types, the fixed rule tells whether the target and the disk suffice.
     fitting = ctx.muted() if options.calibrating else ctx
@@ -137,7 +132,9 @@ def plan_outputs(
         what = "" if outputs[0].size_limit is None else "its choice of types and "
         ctx.note(f"Calibration has not run, so this plan lacks {what}a few bytes of its metadata.")
     ctx.note(*_importance_problems(outputs))
-    return plan_work(outputs, importance, ctx)[0]
+    note_if_not_ternary(outputs, ctx)
+    exact = not (options.calibrating or any(output.model.is_presumed for output in outputs))
+    return replace(plan_work(outputs, importance, ctx)[0], exact=exact)
 
 
 def _importance_problems(outputs: Sequence[Output]) -> list[str]:
@@ -149,6 +146,7 @@ def write_outputs(
 ) -> Result:
     if problems := _importance_problems(outputs):
         raise UsageError(*problems)
+    note_if_not_ternary(outputs, ctx)
     source, settings = outputs[0].model, options.calibration_settings()
     inputs = [*source.inputs, *map(Path, options.named_files()), *files_of(options.calibration)]
     writer.check_room(_file_sets(outputs), inputs)

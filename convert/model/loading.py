@@ -52,6 +52,8 @@ class Model:
     float_type: str = "f16"
     # Tensors that must begin a new split, to keep the cuts of a split source.
     split_starts: frozenset[str] = frozenset()
+    # Whether its list of tensors rests on a sample of the weights, as a dry run's may.
+    is_presumed: bool = False
 
     @property
     def parameters(self) -> int:
@@ -165,13 +167,14 @@ def load_model(
         except GgufsmithError as further:
             raise SourceError(*dict.fromkeys(error.problems + further.problems)) from None
         raise
+    is_presumed = False
     if shapes and declared.stored_tie:
         # As in transformers, a stored head is tied only if it equals the embedding.
         head, embedding = declared.stored_tie
         settled = checkpoint.config
         glance = for_sizes or checkpoint.awaits_download()
         is_tied = same_values(checkpoint.tensors[head], checkpoint.tensors[embedding], glance=glance)
-        if is_tied and glance and dry_run:
+        if is_presumed := is_tied and glance and dry_run:
             ctx.note(f"This plan takes {head} for a copy of {embedding}, as their first rows agree.")
         elif is_tied and glance and not for_sizes:
             # The rest needs the weights, which a faulty tokenizer must not have to wait for.
@@ -217,6 +220,7 @@ def load_model(
         (*checkpoint.inputs, *filter(None, [overrides])),
         checkpoint.identity,
         checkpoint.float_type,
+        is_presumed=is_presumed,
     )
 
 

@@ -13,7 +13,7 @@ from ggufsmith.model.build_needs import build_notes
 from ggufsmith.model.importance import Importance
 from ggufsmith.model.loading import Model
 from ggufsmith.planning.block_copies import as_blocks
-from ggufsmith.planning.layout import LaidOut
+from ggufsmith.planning.layout import LaidOut, note_oversized
 from ggufsmith.planning.outputs import Output
 from ggufsmith.planning.plans import Plan
 from ggufsmith.planning.work import ColumnWeights, Encoding, Job, Place, Work
@@ -65,6 +65,7 @@ def plan_work(outputs: Sequence[Output], importance: Importance | None, ctx: Con
         big_endian=outputs[0].layout.bigendian,
     )
     for output in outputs:
+        note_oversized(output.files, output.layout, ctx)
         ctx.note(*build_notes(output.model.metadata, types=output.choice.types.values()))
     planned = (replace(each.file, kind=output.model.file_kind) for output in outputs for each in output.files)
     return Plan(model.architecture, model.parameters, tuple(planned), tuple(ctx.notes)), work

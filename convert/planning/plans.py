@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -29,7 +29,7 @@ def bits_per_weight(tensors: Sequence[PlannedTensor]) -> float:
 
 @dataclass(frozen=True)
 class PlannedFile:
-    """One file on disk: a whole model, one split of it, or one rank's share. `size` is exact."""
+    """One file on disk: a whole model, one split of it, or one rank's share."""
 
     path: Path
     outtype: str
@@ -51,6 +51,8 @@ class Plan:
     parameters: int
     files: tuple[PlannedFile, ...]
     notes: tuple[str, ...]
+    # Whether a conversion is sure to write these very tensors and sizes. If not, a note says why.
+    exact: bool = field(default=True, kw_only=True)
 
     @property
     def path(self) -> Path:

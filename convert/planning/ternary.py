@@ -1,13 +1,14 @@
 """Warns of a ternary type for ordinary weights: the file would be true to its type, and useless."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ggufsmith.base.context import Context
 from ggufsmith.errors import WeightError
 from ggufsmith.model.loading import Model
+from ggufsmith.planning.outputs import Output
 from ggufsmith.quant import codec
 from ggufsmith.quant.formats import FORMATS
 from ggufsmith.source import view_reading
@@ -25,7 +26,12 @@ def ternary_warning(type: str, error: float) -> str:
     )
 
 
-def note_if_not_ternary(model: Model, types: Mapping[str, str], ctx: Context) -> None:
+def note_if_not_ternary(outputs: Sequence[Output], ctx: Context) -> None:
+    for output in outputs:
+        _probe(output.model, output.choice.types, ctx)
+
+
+def _probe(model: Model, types: Mapping[str, str], ctx: Context) -> None:
     """Rounds a corner of one tensor of each kind."""
     kinds = {name.split(".", 2)[-1]: name for name, type in types.items() if FORMATS[type].ternary}
     for name in list(kinds.values())[:_PROBED_TENSORS]:

@@ -236,3 +236,11 @@ def test_a_bad_config(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama", "hidden_size": "wide"}')
     with pytest.raises(SourceError, match="hidden_size"):
         ggufsmith.estimate(tmp_path / "config.json")
+
+
+def test_every_type_is_sized_from_a_config_alone_and_the_ternary_ones_are_warned_of():
+    config = json.loads((tiny.checkpoint("qwen3_moe", wide=True) / "config.json").read_text())
+    found = ggufsmith.estimate(config, "all")
+    assert {"tq1_0", "tq2_0"} <= {each.outtype for each in found.sizes}
+    assert sum("gibberish" in note for note in found.notes) == 1
+    assert not any("gibberish" in note for note in ggufsmith.estimate(config).notes)

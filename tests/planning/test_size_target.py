@@ -141,3 +141,24 @@ def test_calibration_stands_in_for_an_importance_matrix(source, text, tmp_path):
     assert set(types_of(result).values()) - BLIND
     assert 8 * result.path.stat().st_size / result.parameters <= 2.4
     assert np.isfinite(llama.logits(result.path)[1]).all()
+
+
+def test_the_record_of_a_calibrated_file_fits_within_the_target(source, text, tmp_path):
+    """The smallest target that is accepted leaves no spare bytes for the record to hide in."""
+    options = {"outtype": "q4_0", "calibration": text, "calibration_tokens": 64}
+    refused, target = 1, ggufsmith.plan(source, outtype="q8_0").size
+    while target - refused > 1:
+        middle = (target + refused) // 2
+        try:
+            ggufsmith.plan(source, target_size=middle, **options)
+            target = middle
+        except ggufsmith.UsageError:
+            refused = middle
+    path = ggufsmith.convert(source, tmp_path / "a.gguf", target_size=target, verify=True, **options).path
+    assert "ggufsmith.solved.checksums" in gguf.GGUFReader(path).fields
+    assert target - size_target._METADATA_ALLOWANCE <= path.stat().st_size <= target
+
+
+def test_splits_over_their_limit_are_warned_of_under_a_target_too(source):
+    notes = ggufsmith.plan(source, target_bpw=5, split_max_size=20_000).notes
+    assert sum("exceed --split-max-size" in note for note in notes) == 1

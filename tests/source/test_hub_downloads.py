@@ -171,9 +171,12 @@ def test_a_stored_head_is_compared_in_full_before_it_is_tied(hub, folder, monkey
     head[-1] += 1
     change_weights(folder, {"lm_head.weight": head})
     republish(hub, folder, tie_word_embeddings=True)
-    assert ggufsmith.plan(MODEL).files
+    # The first tile, which a plan trusts, must end before the row that differs.
+    monkeypatch.setattr("ggufsmith.source.tiles.TILE_ELEMENTS", head.numel() // 2)
+    assert not ggufsmith.plan(MODEL).exact
     assert not list(Path(constants.HF_HUB_CACHE).rglob(WEIGHTS))
     assert tensors(MODEL) == tensors(folder)
+    assert ggufsmith.plan(MODEL).exact
 
 
 def test_a_mirror_that_ignores_ranges_still_serves_a_download(hub, folder, monkeypatch):

@@ -21,6 +21,7 @@ from ggufsmith.planning.importance_needs import importance_problems
 from ggufsmith.planning.options import TypeOptions
 from ggufsmith.planning.outputs import Output, outtypes_of
 from ggufsmith.planning.tensor_types import OUTTYPES, choose_types
+from ggufsmith.quant.formats import FORMATS
 from ggufsmith.quant.tensor_names import is_routed
 
 _USUAL = (
@@ -94,6 +95,9 @@ def estimate(request: EstimateRequest) -> Estimate:
 def _type_notes(outputs: Mapping[str, Output]) -> Iterator[str]:
     if blind := [name for name, each in outputs.items() if any(importance_problems(each.model, each.choice))]:
         yield f"Writing {', '.join(blind)} needs --imatrix or --calibration."
+    held = {type for each in outputs.values() for type in each.choice.types.values()}
+    if ternary := " or ".join(sorted(type for type in held if FORMATS[type].ternary)):
+        yield f"In {ternary}, a model that was not trained with three levels will talk gibberish."
     savings = {
         name: fallbacks.small_fallback_saving(each.model, each.choice.types, each.choice.fallbacks)
         for name, each in outputs.items()
