@@ -8,7 +8,7 @@ from ggufsmith.archs.builder import Block, Builder
 from ggufsmith.archs.config import Config, Hparams
 from ggufsmith.archs.declaration import Architecture, architecture
 from ggufsmith.archs.facts import FileFacts
-from ggufsmith.archs.parts.arithmetic import plus_one, times
+from ggufsmith.archs.parts.arithmetic import negative_exp, plus_one, times
 from ggufsmith.archs.parts.delta_net import (
     HYBRID_FIELDS,
     DeltaNet,
@@ -17,6 +17,7 @@ from ggufsmith.archs.parts.delta_net import (
     hybrid_keys,
     hybrid_norm,
     reorder_values,
+    tiled_delta_net,
 )
 from ggufsmith.archs.parts.dense import (
     attention,
@@ -57,8 +58,10 @@ from ggufsmith.archs.parts.fields import (
     tied_head,
     vocabulary_rows,
 )
+from ggufsmith.archs.parts.hybrids import MixedLayers
 from ggufsmith.archs.parts.indexer import Indexed, indexer, indexer_fields
 from ggufsmith.archs.parts.layer_kinds import DenseLayers, LayerKinds
+from ggufsmith.archs.parts.mamba import Mamba, mamba_fields, mamba_mixer
 from ggufsmith.archs.parts.mla import Mla, mla_attention, mla_fields, mla_keys
 from ggufsmith.archs.parts.mtp import (
     APPENDED_MTP,
@@ -72,6 +75,7 @@ from ggufsmith.archs.parts.mtp import (
     mtp_count,
 )
 from ggufsmith.archs.parts.multimodal_rope import MultimodalRope
+from ggufsmith.archs.parts.ngrams import NGRAM_FIELDS, Ngrams, ngram_embedding
 from ggufsmith.archs.parts.shared_experts import (
     DeepseekMixture,
     QwenMixture,
@@ -100,6 +104,7 @@ __all__ = [
     "HYBRID_FIELDS",
     "MLP_BIAS",
     "NEVER_NORMALISED",
+    "NGRAM_FIELDS",
     "NO_ATTENTION_BIAS",
     "NO_MLP_BIAS",
     "NUMBERED_EXPERTS",
@@ -127,10 +132,13 @@ __all__ = [
     "Limit",
     "LinearScaling",
     "LongRope",
+    "Mamba",
+    "MixedLayers",
     "Mixture",
     "Mla",
     "Mtp",
     "MultimodalRope",
+    "Ngrams",
     "NoWindow",
     "QwenMixture",
     "Require",
@@ -169,11 +177,15 @@ __all__ = [
     "indexer_fields",
     "kinds",
     "label_count",
+    "mamba_fields",
+    "mamba_mixer",
     "mixture",
     "mla_attention",
     "mla_fields",
     "mla_keys",
     "mtp_count",
+    "negative_exp",
+    "ngram_embedding",
     "norms",
     "plus_one",
     "projection",
@@ -189,6 +201,7 @@ __all__ = [
     "sparse_block",
     "stack",
     "tied_head",
+    "tiled_delta_net",
     "times",
     "vocabulary_rows",
 ]

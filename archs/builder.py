@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ggufsmith.archs.cuts import Cut
 from ggufsmith.archs.modules import Modules
 from ggufsmith.archs.tensor_usage import TensorUsage
@@ -34,6 +37,12 @@ class Block:
         """The source tensor, which must have this shape. Of several spellings, the first is published."""
         name = names if isinstance(names, str) else next(filter(self.has, names), names[0])
         return self.model.usage.take(self._source + name, shape)
+
+    def constant(self, name: str, values: NDArray[np.int64]) -> None:
+        """A source tensor of integers that follow from the config. If it is stored, it must hold these."""
+        name = self.model.usage.stored_name(self._source + name)
+        self.model.constants[name] = values
+        self.model.usage.dropped[name] = "it follows from the config"
 
     def within(self, module: str) -> "Block":
         """The same block, taking its sources from one of its modules."""
@@ -91,6 +100,11 @@ class Builder(Block):
         self.notes: list[str] = []
         # What this one model has that llama.cpp build 9222 cannot load, such as "a shared indexer".
         self.needs_newer_build: list[str] = []
+        # One of the declaration's `other_names`, if llama.cpp knows this one model by that.
+        self.architecture: str | None = None
+        # Why this one model cannot be run a layer at a time, as calibration runs it.
+        self.needs_all_layers: str | None = None
+        self.constants: dict[str, NDArray[np.int64]] = {}
         self.stored_tie: tuple[str, str] | None = None
 
     @property
@@ -108,6 +122,11 @@ class Builder(Block):
                 name = self.usage.stored_name(source)
                 message = f"layer {name[:-1]} is missing, though config.json counts {start + count} layers"
                 self.usage.fault("missing", f".{name}", message)
+
+    def forget(self, *prefixes: str) -> None:
+        """Removes the keys that start so, for a model that lacks the part which they describe."""
+        for key in [key for key in self.keys if key.startswith(prefixes)]:
+            del self.keys[key]
 
     def refuse_mlx(self, change: str) -> NoReturn:
         """For a change that cannot be undone."""

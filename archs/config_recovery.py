@@ -38,7 +38,7 @@ def recover(
     fitting = []
     for known in candidates:
         try:
-            fitting.append(_recover_as(known, FileFacts(known.name, metadata, gguf_shapes, read)))
+            fitting.append(_recover_as(known, FileFacts(str(name), metadata, gguf_shapes, read)))
         except GgufsmithError as failure:
             failures.append(failure)
     if not fitting:

@@ -6,6 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ggufsmith.archs import kinds
 from ggufsmith.archs.builder import Builder
 from ggufsmith.archs.config import Config, Hparams, put
@@ -74,6 +77,8 @@ class Architecture:
     has_draft: bool = False
     # A key of the config which, if true, makes this the declaration of a class that another one has too.
     only_if: str | None = None
+    # llama.cpp's names for some of the family's models, among which `m.architecture` chooses.
+    other_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,9 @@ class Declared:
     needs_newer_build: tuple[str, ...] = ()
     # Whether the checkpoint holds MLX's values, where those differ from transformers'.
     changed_by_mlx: bool = False
+    # Source tensors of integers that follow from the config, by their stored names.
+    constants: Mapping[str, NDArray[np.int64]] = field(default_factory=dict)
+    needs_all_layers: str | None = None
 
 
 def architecture(
@@ -120,6 +128,7 @@ def architecture(
     newer_build: bool = False,
     only_if: str | None = None,
     has_draft: bool = False,
+    other_names: tuple[str, ...] = (),
 ) -> Callable[[Describe], Architecture]:
     """Makes an architecture of a function that describes its tensors.
 
@@ -146,6 +155,7 @@ def architecture(
             newer_build,
             has_draft,
             only_if=only_if,
+            other_names=other_names,
         )
 
     return decorate
@@ -243,15 +253,18 @@ def declare(
     ]
     if problems:
         raise SourceError(*problems)
+    name = m.architecture or architecture.name
     return Declared(
-        architecture=architecture.name,
+        architecture=name,
+        constants=m.constants,
+        needs_all_layers=m.needs_all_layers,
         file_kind=architecture.file_kind,
         tokenizer=architecture.tokenizer,
         has_own_rope_base=any(isinstance(one, Rope) and one.base_keys for one in architecture.settings),
         hparams=h,
         config=_resolved_config(architecture, reader, h),
         changed_by_mlx=m.changed_by_mlx,
-        metadata={f"{architecture.name}.{key}": value for key, value in keys.items()},
+        metadata={f"{name}.{key}": value for key, value in keys.items()},
         tensors=m.tensors,
         vocab_size=_vocab_size(architecture, h, m),
         notes=reader.notes + m.notes,

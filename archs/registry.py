@@ -75,7 +75,11 @@ def architectures() -> Iterator[Architecture]:
 
 def named(name: object) -> Iterator[Architecture]:
     """The declarations that write this `general.architecture`."""
-    return (known for known in architectures() if isinstance(name, str) and known.name == name)
+    return (
+        known
+        for known in architectures()
+        if isinstance(name, str) and name in (known.name, *known.other_names)
+    )
 
 
 def plug_in_failures() -> tuple[str, ...]:

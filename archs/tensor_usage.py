@@ -16,7 +16,8 @@ _LAYER = re.compile(r".*?\.[0-9]{1,9}\.")
 _NESTING = r"(?:(?:model|language_model|text_model)\.)*"
 _NESTED = re.compile(_NESTING)
 TOWERS = _NESTING + (
-    r"(?:visual|vision_tower|vision_model|audio_tower|multi_modal_projector|mm_projector|connector)\."
+    r"(?:visual|vision_tower|vision_model|audio_tower|multi_modal_projector|mm_projector|connector"
+    r"|patch_merge_mlp|embed_vision|embed_audio)\."
 )
 
 

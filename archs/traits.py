@@ -35,5 +35,7 @@ class Tokenizer:
     roles: Mapping[str, str] = field(default_factory=dict)
     # Whether llama.cpp's converter writes add_space_prefix even beside a byte-level vocabulary.
     space_prefix_key: bool = False
+    # Special tokens that must show in the output, where llama.cpp's parser of chats looks for them.
+    visible: tuple[str, ...] = ()
     # What the family's rerankers are asked, with {query} and {document}. They answer "yes" or "no".
     rerank_template: str | None = None

@@ -1,4 +1,4 @@
-"""Granite, dense and MoE: Llama with four multipliers."""
+"""Granite, dense and MoE: Llama with four multipliers. Granite 4 has Mamba in most layers."""
 
 from collections.abc import Iterator
 
@@ -10,9 +10,16 @@ from ggufsmith.archs import (
     Builder,
     Decoder,
     Field,
+    Formula,
+    LayerKinds,
+    Limit,
+    Mamba,
+    MixedLayers,
     Mixture,
+    Require,
     Rope,
     Router,
+    Rule,
     Tokenizer,
     architecture,
     attention,
@@ -21,12 +28,18 @@ from ggufsmith.archs import (
     feed_forward,
     fused_experts,
     kinds,
+    mamba_fields,
+    mamba_mixer,
     mixture,
     norms,
     routed_experts,
     router,
 )
 
+_MAMBA, _FULL = "linear_attention", "full_attention"
+_SHARED_WIDTH = "expert_shared_feed_forward_length"
+# llama.cpp takes this key for whether Granite rotates at all.
+_ROTATES = "rope.scaling.finetuned"
 _TOKENIZER = Tokenizer(implied_pre="gpt-2", space_prefix_key=True)
 _SETTINGS = (
     *decoder(vocab=32000, hidden=4096, ffn=11008, layers=32, heads=32, context=2048, eps=1e-6),
@@ -88,9 +101,108 @@ def granite(h: Granite, m: Builder) -> None:
 )
 def granite_moe(h: GraniteMoe, m: Builder) -> None:
     for b in _blocks_with_attention(h, m):
-        moe = b.within("block_sparse_moe")
-        router(h, moe, "router.layer.weight", "router.weight")
-        if moe.has("input_linear.weight", published=True) or moe.has("output_linear.weight"):
-            fused_experts(h, moe, "input_linear.weight", "output_linear.weight")
+        _experts(h, b.within("block_sparse_moe"))
+
+
+def _experts(h: Mixture, b: Block) -> None:
+    router(h, b, "router.layer.weight", "router.weight")
+    if b.has("input_linear.weight", published=True) or b.has("output_linear.weight"):
+        fused_experts(h, b, "input_linear.weight", "output_linear.weight")
+    else:
+        routed_experts(h, b)
+
+
+class Granite4(GraniteMoe, Mamba):
+    layer_types: tuple[str, ...]
+    shared_ffn: int
+    positions: str | None
+
+
+def _neither(h: Granite4) -> str | None:
+    if _MAMBA not in h.layer_types and (h.experts or h.positions != "rope"):
+        return "a Granite 4 without Mamba layers converts only if it has rotary embeddings and no experts"
+    return None
+
+
+def _too_few_experts(h: Granite4) -> str | None:
+    fits = not h.experts or 0 < h.experts_used <= h.experts
+    return None if fits else f"{h.experts_used} experts are used, of {h.experts}"
+
+
+@architecture(
+    "granitehybrid",
+    "GraniteMoeHybridForCausalLM",
+    *_SETTINGS,
+    *mixture("num_local_experts", experts=8, used=2),
+    Field(
+        "experts",
+        "num_local_experts",
+        kinds.integer(0, kinds.MAX_EXPERTS),
+        8,
+        gguf="expert_count",
+        from_file=lambda file: file.key("expert_count", 0),
+    ),
+    Field("experts_used", "num_experts_per_tok", kinds.size_or_zero, 2, gguf="expert_used_count"),
+    Rule("enough experts", _too_few_experts),
+    Field(
+        "shared_ffn",
+        "shared_intermediate_size",
+        kinds.size,
+        1024,
+        gguf=_SHARED_WIDTH,
+        from_file=lambda file: file.key(_SHARED_WIDTH, file.key("feed_forward_length")),
+    ),
+    Field(
+        "positions",
+        "position_embedding_type",
+        kinds.text,
+        None,
+        from_file=lambda file: "rope" if file.key(_ROTATES, True) else "nope",
+    ),
+    LayerKinds(
+        "layer_types",
+        ("layer_types", "layers_block_type"),
+        {"mamba": _MAMBA, "attention": _FULL},
+        lambda h: [_MAMBA] * h.layers,
+        lambda file, n: _MAMBA if f"blk.{n}.ssm_a" in file.shapes else _FULL,
+    ),
+    MixedLayers((_FULL,), by_kv_heads=True),
+    *mamba_fields(
+        kernel=("mamba_d_conv", 4),
+        state=("mamba_d_state", 256),
+        heads=("mamba_n_heads", 128),
+        groups=("mamba_n_groups", 1),
+        conv_bias="mamba_conv_bias",
+        bias="mamba_proj_bias",
+    ),
+    Require("mamba_expand", 2, why="llama.cpp makes Mamba twice as wide as the hidden state in Granite"),
+    Limit("hybrid or plain", _neither),
+    Formula("inner", lambda h: 2 * h.hidden),
+    model_type="granitemoehybrid",
+    hub_id="ibm-granite/granite-4.0-h-small",
+    router=Router(),
+    tokenizer=_TOKENIZER,
+    live_names=granite_moe.live_names,
+)
+def granite4(h: Granite4, m: Builder) -> None:
+    m.keys["vocab_size"] = h.vocab
+    m.keys[_ROTATES] = h.positions == "rope"
+    if not h.experts:
+        m.forget("expert_")
+        m.keys["feed_forward_length"] = h.shared_ffn
+    if _MAMBA not in h.layer_types:
+        # llama.cpp's hybrid aborts without Mamba, and such a model is a plain Granite.
+        m.architecture = "granite"
+        m.forget("ssm.", _ROTATES)
+        m.keys["attention.head_count_kv"] = h.kv_heads
+    embeddings_and_head(h, m)
+    for b in m.blocks("model.layers", h.layers):
+        norms(h, b)
+        if h.layer_types[b.index] == _MAMBA:
+            mamba_mixer(h, b.within("mamba"))
         else:
-            routed_experts(h, moe)
+            attention(h, b, pairs=True, bias=h.bias, output_bias=h.bias)
+        if h.experts:
+            _experts(h, b.within("block_sparse_moe"))
+        tag = "_shexp" if h.experts else ""
+        feed_forward(h, b, "shared_mlp", width=h.shared_ffn, tag=tag, names=("input_linear", "output_linear"))

@@ -13,11 +13,9 @@ from ggufsmith.archs import (
     QwenMixture,
     Router,
     Tokenizer,
-    View,
     architecture,
     blocks_with_mtp,
     decoder,
-    delta_recurrence,
     embeddings_and_head,
     feed_forward,
     hybrid_attention,
@@ -26,8 +24,8 @@ from ggufsmith.archs import (
     mixture,
     mtp_count,
     qwen_feed_forward,
-    reorder_values,
     shared_width,
+    tiled_delta_net,
 )
 
 
@@ -82,24 +80,6 @@ def qwen3_5_moe(h: Qwen35Moe, m: Builder) -> None:
 def _blocks_with_attention(h: Qwen35, m: Builder) -> Iterator[Block]:
     embeddings_and_head(h, m, adjust_norm=hybrid_norm(h, m))
     for b in blocks_with_mtp(h, m, in_module=True):
-        hybrid_attention(h, b, _linear_attention)
+        hybrid_attention(h, b, tiled_delta_net)
         yield b
     hybrid_keys(h, m)
-
-
-def _linear_attention(h: DeltaNet, b: Block) -> None:
-    def tiled(view: View, axis: int) -> View:
-        """transformers groups value heads by key head, and llama.cpp cycles through the key heads."""
-        if h.value_heads == h.key_heads:
-            return view
-        before, after = view.shape[:axis], view.shape[axis + 1 :]
-        heads = view.reshape(*before, h.key_heads, h.value_heads // h.key_heads, -1, *after)
-        axes = (*range(axis), axis + 1, axis, *range(axis + 2, len(heads.shape)))
-        return heads.permute(*axes).reshape(*view.shape)
-
-    qkv = b.take("in_proj_qkv.weight", (2 * h.key_heads + h.value_heads) * h.state, h.hidden)
-    b["attn_qkv"] = reorder_values(h, qkv, tiled)
-    b["attn_gate"] = tiled(b.take("in_proj_z.weight", h.value_heads * h.state, h.hidden), 0)
-    b["ssm_beta"] = tiled(b.take("in_proj_b.weight", h.value_heads, h.hidden), 0)
-    b["ssm_alpha"] = tiled(b.take("in_proj_a.weight", h.value_heads, h.hidden), 0)
-    delta_recurrence(h, b, tiled)

@@ -126,3 +126,23 @@ def delta_recurrence(h: DeltaNet, b: Block, order: Callable[[View, int], View] =
     b.put("ssm_a", negative_exp(order(b.take("A_log", h.value_heads), 0)), suffix="")
     b["ssm_norm"] = b.take("norm.weight", h.state)
     b["ssm_out"] = order(b.take("out_proj.weight", h.hidden, h.value_heads * h.state), 1)
+
+
+def tiled_delta_net(h: DeltaNet, b: Block) -> None:
+    """A delta network with a projection for each of its inputs, as in Qwen3.5."""
+
+    def tiled(view: View, axis: int) -> View:
+        """transformers groups value heads by key head, and llama.cpp cycles through the key heads."""
+        if h.value_heads == h.key_heads:
+            return view
+        before, after = view.shape[:axis], view.shape[axis + 1 :]
+        heads = view.reshape(*before, h.key_heads, h.value_heads // h.key_heads, -1, *after)
+        axes = (*range(axis), axis + 1, axis, *range(axis + 2, len(heads.shape)))
+        return heads.permute(*axes).reshape(*view.shape)
+
+    qkv = b.take("in_proj_qkv.weight", (2 * h.key_heads + h.value_heads) * h.state, h.hidden)
+    b["attn_qkv"] = reorder_values(h, qkv, tiled)
+    b["attn_gate"] = tiled(b.take("in_proj_z.weight", h.value_heads * h.state, h.hidden), 0)
+    b["ssm_beta"] = tiled(b.take("in_proj_b.weight", h.value_heads, h.hidden), 0)
+    b["ssm_alpha"] = tiled(b.take("in_proj_a.weight", h.value_heads, h.hidden), 0)
+    delta_recurrence(h, b, tiled)

@@ -20,7 +20,7 @@ def embeddings_and_head(
     m: Builder,
     *,
     embedding: str = "model.embed_tokens.weight",
-    norm: str = "model.norm.weight",
+    norm: str | None = "model.norm.weight",
     adjust_norm: Adjust = unchanged,
     repeat_head: bool = False,
     engine_ties: bool = True,
@@ -38,7 +38,8 @@ def embeddings_and_head(
         for name, factors in scaling.tensors().items():
             m[name] = computed(factors)
     table = m["token_embd"] = m.take(embedding, h.vocab, h.hidden)
-    m["output_norm"] = adjust_norm(m.take(norm, h.hidden))
+    if norm:
+        m["output_norm"] = adjust_norm(m.take(norm, h.hidden))
     if head or not h.tied:
         m["output"] = m.take(head or "lm_head.weight", h.vocab, h.hidden)
     elif repeat_head or not engine_ties:
@@ -97,12 +98,14 @@ def attention(
     qk_norm: Literal["head", "all heads"] | None = None,
     adjust_norm: Adjust = unchanged,
     gated: bool = False,
+    module: str = "self_attn",
+    output: str = "o_proj",
 ) -> None:
-    """`self_attn` with separate projections.
+    """Attention with separate projections, under `module`.
 
     `pairs` is for llama.cpp graphs that rotate adjacent pairs. With `gated`, a gate follows each query head.
     """
-    b = b.within("self_attn")
+    b = b.within(module)
     queries, keys = cuts.heads(h.heads, h.head_dim), cuts.kv_heads(h.kv_heads, h.head_dim)
     for letter, heads in ("q", cuts.heads(h.heads, 2 * h.head_dim) if gated else queries), ("k", keys):
 
@@ -116,7 +119,7 @@ def attention(
             norm = b.take(f"{letter}_norm.weight", heads.count * heads.size)
             b.put(f"attn_{letter}_norm", adjust_norm(norm), cuts.by_columns(heads))
     projection(b, "attn_v", "v_proj", (keys,), h.hidden, bias=bias)
-    projection_back(b, "attn_output", "o_proj", h.hidden, queries, bias=output_bias)
+    projection_back(b, "attn_output", output, h.hidden, queries, bias=output_bias)
 
 
 def fused_attention(h: Decoder, b: Block, qkv: str, output: str) -> None:
@@ -127,13 +130,29 @@ def fused_attention(h: Decoder, b: Block, qkv: str, output: str) -> None:
 
 
 def feed_forward(
-    h: Decoder, b: Block, module: str = "mlp", *, width: int | None = None, bias: bool = False, tag: str = ""
+    h: Decoder,
+    b: Block,
+    module: str = "mlp",
+    *,
+    width: int | None = None,
+    bias: bool = False,
+    tag: str = "",
+    names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
 ) -> None:
-    """A gated feed-forward layer. `tag` ends its GGUF names: `_shexp` makes it a shared expert."""
+    """A gated feed-forward layer. `tag` ends its GGUF names: `_shexp` makes it a shared expert.
+
+    `names` are those of gate, up and down. Of only two, the first holds the gate's rows and then up's.
+    """
     inner = cuts.channels(width or h.ffn)
-    for part in "gate", "up":
-        projection(b, f"ffn_{part}{tag}", f"{module}.{part}_proj", (inner,), h.hidden, bias=bias)
-    projection_back(b, f"ffn_down{tag}", f"{module}.down_proj", h.hidden, inner, bias=bias)
+    *inputs, down = (f"{module}.{name}" for name in names)
+    if len(inputs) == 1:
+        halves = b.take(f"{inputs[0]}.weight", 2 * inner.count, h.hidden).split(0, inner.count, inner.count)
+        for part, half in zip(("gate", "up"), halves, strict=True):
+            b.put(f"ffn_{part}{tag}", half, cuts.by_rows(inner))
+    else:
+        for part, name in zip(("gate", "up"), inputs, strict=True):
+            projection(b, f"ffn_{part}{tag}", name, (inner,), h.hidden, bias=bias)
+    projection_back(b, f"ffn_down{tag}", down, h.hidden, inner, bias=bias)
 
 
 def fused_feed_forward(h: Decoder, b: Block) -> None:

@@ -39,7 +39,8 @@ class _Tracer(Listener):
 
     def inputs(self, parameter: str, inputs: Any, along_rows: bool) -> Any:
         self._along_rows[parameter] = along_rows
-        return inputs
+        # Rows that a layer looks up do not depend on its input, and their products need gradients too.
+        return inputs if inputs.requires_grad else inputs.detach().requires_grad_()
 
     def outputs(self, parameter: str, inputs: Any, outputs: Any) -> None:
         if outputs.requires_grad:

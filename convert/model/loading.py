@@ -26,6 +26,7 @@ from ggufsmith.model.file_kinds import kind_of
 from ggufsmith.model.image_settings import with_image_settings
 from ggufsmith.quant.recipes.applying import is_protected
 from ggufsmith.source.checkpoint import Checkpoint, SourceOptions, open_checkpoint
+from ggufsmith.source.raw import read_many
 from ggufsmith.source.stored import Stored
 from ggufsmith.source.tiles import same_values
 from ggufsmith.vocab.build import keep_name_loadable, vocabulary_metadata
@@ -191,6 +192,8 @@ def load_model(
         raise UnsupportedError(
             "MLX has changed this checkpoint's weights; give the original as the base of the adapter"
         )
+    if shapes:
+        _check_constants(declared, checkpoint)
     ctx.note(*declared.notes)
     tensors = {} if options.vocab_only else dict(declared.tensors)
     overrides = None if options.metadata is None else Path(options.metadata)
@@ -222,6 +225,16 @@ def load_model(
         checkpoint.float_type,
         is_presumed=is_presumed,
     )
+
+
+def _check_constants(declared: Declared, checkpoint: Checkpoint) -> None:
+    names = [name for name in declared.constants if name in checkpoint.tensors]
+    for name, stored in zip(names, read_many([checkpoint.tensors[name] for name in names]), strict=True):
+        if stored.ravel().tolist() != declared.constants[name].tolist():
+            raise SourceError(
+                f"tensor {name} does not hold the whole numbers that config.json implies: "
+                "use the config.json that was saved with these weights"
+            )
 
 
 def declared_model(

@@ -105,6 +105,7 @@ class LayerStream:
         used, indices = np.unique(ids, return_inverse=True)
         renumbered = torch.from_numpy(indices.reshape(ids.shape)).to(skeleton.device)
         self.batches = list(renumbered.split(max(1, _TOKENS_A_BATCH // ids.shape[1])))
+        self._ids = torch.tensor(ids).to(skeleton.device).split(len(self.batches[0]))
         self.results: list[Any] = [None] * len(self.batches)
         self.table = self._embedding_rows(used)
         self._current = threading.local()
@@ -166,8 +167,10 @@ class LayerStream:
         assign(skeleton.embedding, "weight", self.table)
         skeleton.embedding.padding_idx = None
         finished = dict.fromkeys(skeleton.layers[: self.next_layer], lambda *_, **__: self.results[batch])
-        with replaced(finished | forwards):
-            return skeleton.module(input_ids=self.batches[batch], use_cache=False, output_router_logits=False)
+        # The rest of the model gets the true ids, which some layers compute with.
+        embed = functools.partial(type(skeleton.embedding).forward, skeleton.embedding, self.batches[batch])
+        with replaced(finished | {skeleton.embedding: lambda _: embed()} | forwards):
+            return skeleton.module(input_ids=self._ids[batch], use_cache=False, output_router_logits=False)
 
     def _embedding_rows(self, used: NDArray[np.int64]) -> Any:
         name = self.skeleton.weight_name(self.skeleton.embedding)

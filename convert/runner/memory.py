@@ -71,7 +71,7 @@ def _memory_needed(skeleton: Skeleton, *, hessians: bool) -> tuple[int, int]:
     shared = per_thread = 0
     for layer in skeleton.layers:
         experts = routed_experts(skeleton, layer)
-        names = set(skeleton.names_in(layer))
+        names = set(skeleton.names_in(layer)) - skeleton.tables.keys()
         routed = set(experts.names if experts else ())
         tensors = {tensor for name in names for tensor in skeleton.targets[name]}
         widest = max(skeleton.tensors[tensor].shape[-1] for tensor in tensors)

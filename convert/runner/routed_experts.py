@@ -75,6 +75,8 @@ def token_runs(count: int) -> list[slice]:
 def routed_experts(skeleton: Skeleton, layer: Any) -> RoutedExperts | None:
     """The largest module whose parameters all go into GGUF's stacks of experts."""
     routed = {name for name in skeleton.names_in(layer) if all(map(is_routed, skeleton.targets[name]))}
+    # In transformers, a scale for each expert is the router's.
+    routed -= {name for name in routed if skeleton.targets[name][0].endswith(".scale")}
     if not routed:
         return None
     for module in layer.modules():

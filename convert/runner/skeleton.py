@@ -5,6 +5,7 @@ the first and following it with the second gives each parameter as a view of the
 """
 
 import copy
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -30,6 +31,11 @@ class Skeleton:
     def __init__(self, model: Model, device: str, product: Multiply = multiply) -> None:
         if model.checkpoint is None or model.declared is None:
             raise UsageError("running a model needs its Hugging Face checkpoint; a GGUF is not enough")
+        if why := model.declared.needs_all_layers:
+            raise UnsupportedError(
+                f"this model cannot be run a layer at a time, since {why}. "
+                "To quantize it well, pass --imatrix with a matrix from llama-imatrix"
+            )
         self.model = model
         self.multiply = product
         self.device = _checked_device(device)
@@ -46,7 +52,11 @@ class Skeleton:
             del shapes[self.weight_name(self.head)]
         fused = any("ffn_gate_up_exps" in name for name in model.tensors)
         # Each GGUF tensor as a view of the live parameters.
-        self.tensors = declared_model(model.declared.config, shapes, fuse_gate_up=fused, mtp=False).tensors
+        live = declared_model(model.declared.config, shapes, fuse_gate_up=fused, mtp=False)
+        self.tensors, self._constants = live.tensors, live.constants
+        for name, values in live.constants.items():
+            assign(self.module, name, torch.from_numpy(values).to(self.device))
+            del shapes[name]
         inverses = invert({name: view for name, view in self.tensors.items() if name in model.tensors})
         if HEAD not in model.tensors:
             inverses[self.weight_name(self.head)] = inverses[self.weight_name(self.embedding)]
@@ -54,6 +64,9 @@ class Skeleton:
         self.targets = {name: view.sources() for name, view in inverses.items()}
         self._inverses = inverses
         self.views = {name: view.substituted(model.tensors) for name, view in inverses.items()}
+        # Embeddings inside a layer, which may be larger than the memory. Only the rows in use are read.
+        inner = (part for layer in self.layers for part in layer.modules())
+        self.tables = {self.weight_name(part): part for part in inner if type(part) is torch.nn.Embedding}
         if missing := [name for name in shapes if name not in self.views]:
             raise UnsupportedError(f"transformers needs {missing[0]}, which the converted model lacks")
 
@@ -68,7 +81,8 @@ class Skeleton:
         return f"{self.paths[module]}.weight"
 
     def names_in(self, module: Any) -> list[str]:
-        return [f"{self.paths[module]}.{name}".lstrip(".") for name in module.state_dict()]
+        names = (f"{self.paths[module]}.{name}".lstrip(".") for name in module.state_dict())
+        return [name for name in names if name not in self._constants]
 
     def read(self, name: str, first: int = 0, stop: int | None = None) -> Any:
         """A parameter, or a range of its first axis, as a new f32 tensor."""
@@ -86,8 +100,11 @@ class Skeleton:
     @contextmanager
     def loaded(self, names: list[str]) -> Iterator[dict[str, Any]]:
         """These parameters hold their weights until the block ends."""
-        weights = {name: self.read(name) for name in names}
+        weights = {name: self.read(name) for name in names if name not in self.tables}
+        tables = self.tables.keys() & names
         try:
+            for name in tables:
+                self.tables[name].forward = functools.partial(self._look_up, name)
             for name, tensor in weights.items():
                 assign(self.module, name, tensor)
             yield weights
@@ -95,6 +112,12 @@ class Skeleton:
             for name, tensor in weights.items():
                 assign(self.module, name, tensor.to("meta"))
             weights.clear()
+            for name in tables:
+                del self.tables[name].forward
+
+    def _look_up(self, name: str, ids: Any) -> Any:
+        used, places = ids.unique(return_inverse=True)
+        return torch.cat([self.read(name, row, row + 1) for row in used.tolist()])[places]
 
 
 def assign(root: Any, name: str, tensor: Any) -> None:
@@ -121,8 +144,8 @@ def _checked_device(name: str) -> Any:
 def _config(declared: Declared, stated: Mapping[str, Any]) -> Any:
     """Of what the declaration resolved, since transformers takes fewer spellings than a conversion does."""
     values = copy.deepcopy(declared.config)
-    # A class's default ids may lie outside this vocabulary, and running a model needs none.
-    values |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+    # A class's default ids may lie outside this vocabulary, and most models run without any.
+    values = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")) | values
     known = getattr(transformers, values["architectures"][0], None)
     # A plug-in's own names may be unknown to transformers, and the config's model type known.
     model_type = values["model_type"]

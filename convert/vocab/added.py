@@ -63,7 +63,9 @@ def token_table(vocabulary: Vocabulary, settings: Settings, rows: int) -> TokenT
         if number < rows:
             types[number] = kind
     for token in added.values():
-        if token.special or _LOOKS_SPECIAL.fullmatch(token.text):
+        if token.text in settings.family.visible:
+            types[token.id] = TokenType.USER_DEFINED
+        elif token.special or _LOOKS_SPECIAL.fullmatch(token.text):
             types[token.id] = TokenType.CONTROL
         elif types[token.id] != TokenType.BYTE:
             types[token.id] = TokenType.USER_DEFINED

@@ -34,9 +34,9 @@ def special_metadata(vocabulary: Vocabulary, table: TokenTable, settings: Settin
     flags = _framing(vocabulary, table, settings, roles)
     if "eos" not in roles:
         default = KINDS[vocabulary.model].default_eos
+        stop = "has none to stop on" if default is None else f"will stop on its default, token {default}"
         settings.ctx.note(
-            f"No file names an end-of-text token, so llama.cpp will stop on its default, token {default}. "
-            f"Set eos_token in {settings.origin}."
+            f"No file names an end-of-text token, so llama.cpp {stop}. Set eos_token in {settings.origin}."
         )
 
     keys = {key: roles[role] for role, key in ROLE_KEYS.items() if role in roles}

@@ -79,7 +79,7 @@ def llama_cpp_stop_ids(metadata: Mapping[str, Any]) -> set[int]:
     tokens = metadata.get(KEYS.LIST, ())
     keys = keyed_ids(metadata, STOP_KEYS)
     kind = KINDS.get(str(metadata.get(KEYS.MODEL)))
-    if kind and kind.default_eos < len(tokens):
+    if kind and kind.default_eos is not None and kind.default_eos < len(tokens):
         keys.setdefault(KEYS.EOS_ID, kind.default_eos)
     return _stopping(keys, {text: number for number, text in enumerate(tokens)})
 

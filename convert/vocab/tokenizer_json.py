@@ -12,6 +12,8 @@ from ggufsmith.vocab.tokenizer_config import Settings, added_token
 from ggufsmith.vocab.vocabulary import (
     BYTE_LEVEL,
     BYTE_PIECES,
+    KEYS,
+    MARKED_BPE,
     PREFIX,
     SENTENCEPIECE,
     SPACE_MARK,
@@ -71,6 +73,11 @@ def read_bpe(tokenizer: dict[str, Any], origin: str, settings: Settings) -> Voca
     if not is_byte_level and (model.get("byte_fallback") or any(map(_marks_spaces, normalizers + steps))):
         if not _spells_spaces_as(_BYTE_SPACE, SPACE_MARK, vocabulary):
             _as_sentencepiece(vocabulary, model, normalizers + steps, settings)
+            if settings.family.pre == MARKED_BPE and not vocabulary.adds_space:
+                vocabulary.model = vocabulary.pre = MARKED_BPE
+                vocabulary.merges = joined_merges(model.get("merges"), vocabulary.ids, origin)
+                # llama.cpp starts a text with BOS here, whatever the file says.
+                vocabulary.extra_keys[KEYS.ADD_BOS] = True
             return vocabulary
         if settings.override in (None, "default"):
             raise SourceError(

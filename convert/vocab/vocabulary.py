@@ -14,6 +14,7 @@ KEYS = Keys.Tokenizer
 PREFIX = "tokenizer.ggml."  # for the keys that the gguf package lacks
 BYTE_LEVEL = "gpt2"
 SENTENCEPIECE = "llama"
+MARKED_BPE = "gemma4"
 WORDPIECE = "bert"
 UNIGRAM = "t5"
 SPACE_MARK = "▁"

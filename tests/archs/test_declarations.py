@@ -36,7 +36,7 @@ def families_named_in(path):
     names -= {"clip"}
     if "vocab" in path.parts or path.name == "tokens.py":
         # llama.cpp also calls kinds of vocabulary and pre-tokenizers so.
-        names -= {"bert", "llama", "gpt2", "qwen2", "qwen35", "glm4", "dbrx", "minimax-m2"}
+        names -= {"bert", "llama", "gpt2", "qwen2", "qwen35", "glm4", "gemma4", "lfm2", "dbrx", "minimax-m2"}
     return {text for text in strings_of(path) if re.split(r"\.(?!cpp)", text)[0] in names}
 
 

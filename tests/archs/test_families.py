@@ -86,6 +86,7 @@ def test_declares_a_model_on_the_meta_device(family):
             name: tuple(t.shape) for name, t in AutoModelForCausalLM.from_config(config).state_dict().items()
         }
     declared = pickle.loads(pickle.dumps(declare(KNOWN[family], config.to_dict(), shapes)))
+    shapes = {name: shape for name, shape in shapes.items() if name not in declared.constants}
     assert set(view_inversion.invert(declared.tensors)) == set(shapes)
     touched = {name for view in declared.tensors.values() for name in view.sources()}
     assert view_inversion.invert(declared.tensors).keys() == touched

@@ -40,7 +40,7 @@ def test_streamed_logits_are_transformers_own_and_every_matrix_is_reached(family
     # Both sides are f32 and differ only in the order of their sums. Rounding once to bf16 is already a fault.
     assert llama.logit_errors(logits[1].numpy(), expected).max() < 1e-9
     assert llama.logit_errors(logits[1].bfloat16().float().numpy(), expected).max() > 1e-9
-    matrices = model.tensors.keys() - model.protected_types()
+    matrices = model.tensors.keys() - model.protected_types() - {"per_layer_token_embd.weight"}
     if "output.weight" in matrices:
         matrices.remove("token_embd.weight")
     assert reached == {name: list(range(int(np.prod(model.tensors[name].shape[:-2])))) for name in matrices}
@@ -58,7 +58,7 @@ def unreached(family, folder):
     model = load_model(tiny.checkpoint(family))
     found = surveyed_costs(model, np.random.default_rng(0).integers(3, 250, (1, 16)), folder)
     # Latent attention's per-head matrices are not products in transformers, and an indexer only selects.
-    unmeasured = ("attn_k_b", "attn_v_b", "indexer")
+    unmeasured = ("attn_k_b", "attn_v_b", "indexer", "per_layer_token_embd")
     matrices = model.tensors.keys() - model.protected_types()
     assert found.keys() == {name for name in matrices if not any(part in name for part in unmeasured)}
     return {name for name, cost in found.items() if not 0 < cost < np.inf}

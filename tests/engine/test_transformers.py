@@ -5,14 +5,14 @@ import pytest
 import torch
 
 import ggufsmith
-from support import llama, tiny
+from support import llama, matching, tiny
 from support.converted import converted
 from support.moe_blocks import trace
 from support.tiny_configs import CONFIGS, NARROW
 
 MAIN = ("dbrx", "qwen3_moe", "minimax_m2")
 WITH_EXPERTS = [family for family in tiny.FAMILIES if "expert" in repr(CONFIGS[family](NARROW))]
-COMPUTABLE = [family for family in WITH_EXPERTS if family != "gpt_oss"]
+COMPUTABLE = [family for family in WITH_EXPERTS if not matching.declaration(family).router.unsupported]
 
 
 def last_layer(path, block, **options):

@@ -12,7 +12,7 @@ from ggufsmith.archs import registry
 from support import llama, tiny
 
 # ggml takes GELU from a table of f16 values.
-_GELU_FAMILIES = ("gemma2", "gemma3_text", "gpt2")
+_GELU_FAMILIES = ("gemma2", "gemma3_text", "gemma4_text", "gpt2")
 
 
 def tolerance(family):

@@ -88,8 +88,8 @@ def model(family, *, wide=False, **overrides):
     random = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for name, tensor in made.state_dict().items():
-            mean, deviation = _distribution(name, tensor)
-            tensor.normal_(mean, deviation, generator=random)
+            if tensor.is_floating_point():
+                tensor.normal_(*_distribution(name, tensor), generator=random)
     return made.eval()
 
 
@@ -100,7 +100,7 @@ def _distribution(name, tensor):
         return 0.0, 0.2 * shrink
     if tensor.ndim == 1:
         return 0.8, 0.25
-    if parts[-2] in ("embed_tokens", "wte", "wpe", "lm_head"):
+    if parts[-2] in ("embed_tokens", "embeddings", "wte", "wpe", "lm_head"):
         return 0.0, 0.02
     return 0.0, shrink * tensor.shape[-1] ** -0.5
 

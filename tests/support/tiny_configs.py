@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from support import tiny_successors
+
 
 class Sizes(NamedTuple):
     hidden: int
@@ -181,4 +183,5 @@ CONFIGS = {
     "glm4": lambda s: decoder(s, head_dim=s.head),
     "smollm3": lambda s: decoder(s, num_hidden_layers=5),
     "gpt2": gpt2,
+    **tiny_successors.CONFIGS,
 }

@@ -23,7 +23,11 @@ def parameter_counts(model: Model) -> tuple[int, int, int]:
         # Tables of rope factors are computed from the config, not trained.
         elif not name.startswith("rope_") and not (copied and name == HEAD):
             total += view.size
-            active += view.size // view.shape[0] * used if is_routed(name) else view.size
+            if is_routed(name):
+                active += view.size // view.shape[0] * used
+            # A token meets only a few rows of a table of n-grams.
+            elif name != "per_layer_token_embd.weight":
+                active += view.size
     return total, active, predicting
 
 

@@ -1,6 +1,7 @@
 """From a GGUF file back to a Hugging Face folder, through the declaration that would have made the file."""
 
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -75,10 +76,16 @@ def restore(
     entries = [
         shards.ShardTensor(name, view, _type_of(view, opened.tensors, dtype)) for name, view in views.items()
     ]
+    entries += [
+        shards.ShardTensor(name, View(values.shape), "i64", values.astype("<i8").tobytes())
+        for name, values in declared.constants.items()
+    ]
     planned = shards.plan_shards(entries, most_bytes)
     ctx.note(*_losses(opened, declared, views, dtype))
 
-    config |= {"dtype": _TORCH_NAMES[dtype], **_token_ids(opened)}
+    # A model that computes with a token's id has had it recovered.
+    config |= {key: value for key, value in _token_ids(opened).items() if key not in config}
+    config["dtype"] = _TORCH_NAMES[dtype]
     small = {**_tokenizer(opened, ctx), _CONFIG: _json(config)}
     if len(planned) > 1:
         small[shards.INDEX] = _json(shards.index_of(planned))
@@ -147,8 +154,10 @@ def _type_of(view: View, tensors: Mapping[str, GgufTensor], dtype: str) -> str:
 
 
 def _is_delicate(name: str, tensor: GgufTensor) -> bool:
-    marks = ("norm", ".bias", "ffn_gate_inp", "ssm_conv1d", "position_embd")
-    return tensor.type == "f32" and (len(tensor.shape) == 1 or any(mark in name for mark in marks))
+    marks = ("norm", ".bias", "ffn_gate_inp", "conv1d", "shortconv.conv", "position_embd")
+    return tensor.type == "f32" and (
+        max(tensor.shape) == math.prod(tensor.shape) or any(mark in name for mark in marks)
+    )
 
 
 def _losses(opened: GgufFile, declared: Declared, views: Mapping[str, View], dtype: str) -> Iterator[str]:

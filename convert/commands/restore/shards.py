@@ -26,10 +26,12 @@ class ShardTensor(NamedTuple):
     name: str
     view: View
     type: str
+    # The bytes of a small tensor that is not read from the file.
+    given: bytes = b""
 
     @property
     def nbytes(self) -> int:
-        return formats.nbytes(self.type, self.view.shape)
+        return len(self.given) or formats.nbytes(self.type, self.view.shape)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def plan_shards(entries: Sequence[ShardTensor], most_bytes: int) -> list[Shard]:
 
 def _shard(name: str, entries: list[ShardTensor]) -> Shard:
     # The format allows no padding, so the wider type goes first to keep every tensor aligned.
-    entries = sorted(entries, key=lambda entry: entry.type != "f32")
+    entries = sorted(entries, key=lambda entry: (entry.type != "i64", entry.type != "f32"))
     table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     ends = [0]
     for entry in entries:
@@ -91,12 +93,14 @@ class ShardWriter:
         self._done = 0
 
     def write(self, shards: Sequence[Shard], folder: Path) -> None:
-        total = sum(entry.nbytes for shard in shards for entry in shard.entries)
+        total = sum(entry.nbytes for shard in shards for entry in shard.entries if not entry.given)
         for shard in shards:
             self._descriptor = system.open_for_writing(folder / shard.name)
             try:
                 system.reserve(self._descriptor, shard.offsets[-1])
-                system.write_at(self._descriptor, shard.header, 0)
+                system.write_at(
+                    self._descriptor, shard.header + b"".join(each.given for each in shard.entries), 0
+                )
                 parallel.run(
                     _pieces(shard),
                     self._write_slab,
@@ -123,6 +127,8 @@ class ShardWriter:
 
 def _pieces(shard: Shard) -> Iterator[tuple[ShardTensor, int, Panel]]:
     for entry, offset in zip(shard.entries, shard.offsets, strict=False):
+        if entry.given:
+            continue
         if entry.view.size <= TILE_ELEMENTS and len(entry.view.shape) != 2:
             # A convolution's kernel would otherwise be thousands of tiny matrices.
             entry = entry._replace(view=entry.view.reshape(1, -1))

@@ -41,6 +41,8 @@ _ACTIVATION_SCALE = re.compile(
 )
 # Masks and counters, which a family drops by name.
 _INTEGER_BUFFERS = (".attn.bias", ".attention.bias", "causal_mask", "position_ids", "num_batches_tracked")
+# These must stay exact. A family compares them with what its config implies.
+_HASH_CONSTANTS = ("layer_multipliers", "ngram_heads_offsets", "ngram_heads_vocab_sizes")
 
 
 def decode_tensors(
@@ -102,7 +104,7 @@ def _settings(config: Mapping[str, Any], files: Files) -> dict[str, Any]:
 def _only_floats(tensors: dict[str, Stored], method: str | None) -> None:
     undecoded = []
     for name, tensor in tensors.items():
-        if tensor.dtype in PLAIN_FLOATS:
+        if tensor.dtype in PLAIN_FLOATS or (tensor.dtype == "i64" and name.endswith(_HASH_CONSTANTS)):
             continue
         if tensor.dtype == "f64" or name.endswith(_INTEGER_BUFFERS):
             tensors[name] = Widened(tensor)

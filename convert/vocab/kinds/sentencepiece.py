@@ -38,17 +38,26 @@ def keys(vocabulary: Vocabulary, settings: Settings) -> dict[str, Any]:
 def restore(metadata: Mapping[str, Any], tokens: StoredTokens) -> Restored:
     adds_space = stored_flag(metadata, KEYS.ADD_PREFIX, True)
     scores = [float(score) for score in stored_numbers(metadata, KEYS.SCORES, len(tokens.texts), 0)]
+    model = model_with_fallback(tokens)
+    ordinary = [number for number in range(tokens.own) if tokens.types[number] == TokenType.NORMAL]
+    ranked = (tokens.texts[number] for number in sorted(ordinary, key=lambda number: -scores[number]))
+    model["merges"] = list(pairs_from_ranks(ranked, model["vocab"]))
+
+    files = _sentencepiece_file(tokens, scores, adds_space)
+    return Restored(parts_around(model, adds_space=adds_space), True, {"add_prefix_space": adds_space}, files)
+
+
+def model_with_fallback(tokens: StoredTokens) -> dict[str, Any]:
     unknown = tokens.roles.get("unk", tokens.own)
-    model = bpe_model(
+    return bpe_model(
         tokens,
         unk_token=tokens.texts[unknown] if unknown < tokens.own else None,
         fuse_unk=True,
         byte_fallback=True,
     )
-    ordinary = [number for number in range(tokens.own) if tokens.types[number] == TokenType.NORMAL]
-    ranked = (tokens.texts[number] for number in sorted(ordinary, key=lambda number: -scores[number]))
-    model["merges"] = list(pairs_from_ranks(ranked, model["vocab"]))
 
+
+def parts_around(model: dict[str, Any], *, adds_space: bool) -> dict[str, Any]:
     normalizers: list[dict[str, Any]] = [
         {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
     ]
@@ -60,15 +69,12 @@ def restore(metadata: Mapping[str, Any], tokens: StoredTokens) -> Restored:
     if adds_space:
         normalizers.insert(0, {"type": "Prepend", "prepend": SPACE_MARK})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    parts = {
+    return {
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": None,
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": model,
     }
-    return Restored(
-        parts, True, {"add_prefix_space": adds_space}, _sentencepiece_file(tokens, scores, adds_space)
-    )
 
 
 def _sentencepiece_file(tokens: StoredTokens, scores: list[float], adds_space: bool) -> dict[str, bytes]:
