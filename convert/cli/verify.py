@@ -21,6 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help="its checkpoint, or its adapter: a folder or a hub id")
     add("--logits", action="store_true", help="also run FILE in llama.cpp, beside SOURCE in transformers")
     add("--prompt", metavar="TEXT", help="the text for --logits (default: a mix of prose, code and scripts)")
+    add("--repack", action="store_true", help="also pack SOURCE again, and demand the same bytes")
+    add("--imatrix", metavar="FILE", help="for --repack: the importance matrix that was used")
     add("--verbose", action="store_true", help="list every tensor's error, and every problem")
     add("--json", action="store_true", help="print the whole result as JSON")
     parser.epilog = "The exit status is 0 if FILE matches SOURCE, and 1 if it does not or cannot be read."

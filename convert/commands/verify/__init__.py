@@ -18,6 +18,7 @@ from ggufsmith.commands.verify.embeddings import check_embeddings
 from ggufsmith.commands.verify.hyperparameters import check_hyperparameters
 from ggufsmith.commands.verify.logits import check_logits, require_llama_cpp
 from ggufsmith.commands.verify.matrices import Pair, WeightComparison
+from ggufsmith.commands.verify.repacking import repackings
 from ggufsmith.commands.verify.tokens import check_vocabulary
 from ggufsmith.commands.verify.verdict import Check, TensorCheck, Verification
 from ggufsmith.errors import UnsupportedError
@@ -28,7 +29,7 @@ from ggufsmith.model.file_kinds import gives_embeddings, kind_of
 from ggufsmith.model.loading import Model, ModelOptions, load_model
 from ggufsmith.planning.ternary import TERNARY_ERROR, ternary_warning
 from ggufsmith.quant.formats import FORMATS
-from ggufsmith.quant.tensor_names import EMBEDDING, HEAD
+from ggufsmith.quant.tensor_names import EMBEDDING, HEAD, layer_of
 from ggufsmith.source.checkpoint import SourceOptions
 from ggufsmith.source.gguf_file import GgufFile, open_gguf
 from ggufsmith.vocab.vocabulary import PREFIX
@@ -41,10 +42,14 @@ class VerifyRequest(RunOptions, SourceOptions):
     _: KW_ONLY
     logits: bool = False
     prompt: str | None = None
+    repack: bool = False
+    imatrix: PathLike | None = None
 
     def problems(self) -> Iterator[str]:
         if self.prompt is not None and not self.logits:
             yield "A prompt is only used to compare logits. Add --logits, or leave the prompt out."
+        if self.imatrix is not None and not self.repack:
+            yield "An importance matrix is only used to pack the source again. Add --repack, or leave it out."
 
 
 @taking(VerifyRequest)
@@ -53,12 +58,16 @@ def verify(request: VerifyRequest) -> Verification:
 
     A mismatch is a result and not an error: see `Verification.ok`. With `logits`, llama.cpp also runs the
     file on `prompt`, beside the source in transformers. An embedding model's vectors or scores are compared.
+    With `repack`, an uncalibrated file must also hold the very bytes that this release gives with `imatrix`.
     """
     ctx, opened = request.start(), open_gguf(request.file)
     if request.logits:
         require_llama_cpp(opened, request.prompt)
     model, warnings = load_like(opened, request.source, request, ctx)
-    result = verify_model(opened, model, ctx, exact_pre=request.pre_tokenizer is not None)
+    exact_pre = request.pre_tokenizer is not None
+    result = verify_model(
+        opened, model, ctx, exact_pre=exact_pre, repack=request.repack, imatrix=request.imatrix
+    )
     checks = []
     if request.logits and opened.architecture == model.architecture:
         as_saved = request.config is None and request.lora is None
@@ -75,7 +84,13 @@ def verify(request: VerifyRequest) -> Verification:
 
 
 def verify_model(
-    file: PathLike | GgufFile, model: Model, ctx: Context, *, exact_pre: bool = True
+    file: PathLike | GgufFile,
+    model: Model,
+    ctx: Context,
+    *,
+    exact_pre: bool = True,
+    repack: bool = False,
+    imatrix: PathLike | None = None,
 ) -> Verification:
     """As `verify`, for a source that is already open. A rank's file is compared with its share of `model`."""
     opened = file if isinstance(file, GgufFile) else open_gguf(file)
@@ -85,6 +100,7 @@ def verify_model(
         )
         check = Check(name="architecture", summary=model.architecture, problems=(problem,))
         return Verification(path=opened.paths[0], checks=(check,), tensors=(), notes=())
+    again = repackings(opened, model, imatrix, ctx) if repack else {}
     model.download()
     if (rank := sharding.read_rank(opened.metadata, opened.paths[0])) is not None:
         model = sharding.rank_model(model, rank)
@@ -98,7 +114,17 @@ def verify_model(
         checks.append(
             Check(name="tensors", summary=f"{len(model.tensors)} names and shapes", problems=problems)
         )
+        pairs = [replace(pair, repacking=again.get(pair.name)) for pair in pairs]
         tensors, faults = WeightComparison(model.stored, ctx).run(pairs)
+        if (
+            faults
+            and again
+            and all(pair.unlike for pair in pairs if pair.repacking and layer_of(pair.name) >= 0)
+        ):
+            ctx.note(
+                "No layer's tensor is what packing again gives. That is also so for a sound file from "
+                "another program, another release or another importance matrix: verify it without --repack."
+            )
         lost = [
             each for each in tensors if each.ok and FORMATS[each.type].ternary and each.error > TERNARY_ERROR
         ]
@@ -206,4 +232,6 @@ def _summary(pairs: list[Pair], tensors: list[TensorCheck]) -> str:
     bound = f" (bounds for {wider[0]} rounding)" if wider else ""
     if Rounding.RECORDED in roundings:
         bound += " (held to the record of its error-feedback rounding)"
+    if any(pair.repacking for pair in pairs):
+        bound = " (held to the bytes of packing again)"
     return f"{matrices:,} matrices and vectors, relative error up to {worst.error:.3g} in {worst.type}{bound}"

@@ -17,6 +17,7 @@ from ggufsmith.base.wording import listed
 from ggufsmith.commands.verify import blocks, bounds, calibrated, slopes
 from ggufsmith.commands.verify.blocks import Tally
 from ggufsmith.commands.verify.bounds import Rounding
+from ggufsmith.commands.verify.repacking import Repacking
 from ggufsmith.commands.verify.slopes import Totals
 from ggufsmith.commands.verify.verdict import TensorCheck
 from ggufsmith.errors import naming
@@ -44,7 +45,10 @@ class Pair:
     rounding: Rounding
     # What calibration recorded of it, if the rounding is RECORDED.
     entry: Entry | None = None
+    repacking: Repacking | None = None
     tallies: list[Tally] = field(init=False)
+    # The blocks that `repacking` does not give, for the matrices that have any.
+    unlike: dict[int, Tally] = field(default_factory=dict)
     # What is wrong with a matrix, for those that fail.
     faults: dict[int, str] = field(default_factory=dict)
 
@@ -77,6 +81,7 @@ class WeightComparison:
         for pair in pairs:
             with np.errstate(all="ignore"):
                 self._judge(pair)
+                self._judge_by_repacking(pair)
                 failed = sorted(pair.faults)
                 problems += [self._describe(pair, matrix) for matrix in failed[:_DESCRIBED_MATRICES]]
             if len(failed) > _DESCRIBED_MATRICES:
@@ -97,9 +102,9 @@ class WeightComparison:
             planes = tensor.read_planes(*slab.rows, scratch)
         else:
             packed = tensor.read_blocks(*slab.rows, scratch)
-        tally = Tally()
+        tally, unlike = Tally(), Tally()
         for box, source in slab.read(pair.view, self._stored, scratch):
-            start, stop = box[-1]
+            row, (start, stop) = box[-2][0] if len(box) > 1 else 0, box[-1]
             with np.errstate(all="ignore"), naming(pair.name):
                 if isinstance(tensor, Q8AlignTensor):
                     values, scales = (_band(plane, start, stop, tensor.shape[-1]) for plane in planes)
@@ -107,12 +112,16 @@ class WeightComparison:
                 else:
                     band = slice(formats.row_bytes(tensor.type, start), formats.row_bytes(tensor.type, stop))
                     found = blocks.compare_blocks(packed[:, band], tensor.type, source, pair.rounding)
-            tally.add(found, box[-2][0] if len(box) > 1 else 0, start)
+                    if pair.repacking:
+                        unlike.add(pair.repacking.compare(packed[:, band], source, box), row, start)
+            tally.add(found, row, start)
         if len(slab.box) > 1 and slab.box[-2][0] == 0:
             with np.errstate(all="ignore"):
                 self._check_calibrated(pair, slab)
         with self._lock:
             pair.tallies[slab.matrix].add(tally)
+            if unlike.bad_blocks:
+                pair.unlike.setdefault(slab.matrix, Tally()).add(unlike)
             self._done += tensor.nbytes * height // math.prod(pair.view.shape[:-1])
 
     def _check_calibrated(self, pair: Pair, first: Panel) -> None:
@@ -166,14 +175,21 @@ class WeightComparison:
     def _judge_parts(self, pair: Pair) -> None:
         for matrix, tally in enumerate(pair.tallies):
             if tally.first_bad is not None:
-                count = "1 block is" if tally.bad_blocks == 1 else f"{tally.bad_blocks:,} blocks are"
-                fault, place = f"{count} off by more than {pair.tensor.type} allows", tally.first_bad
+                fault = f"{_blocks_are(tally)} off by more than {pair.tensor.type} allows"
+                place = tally.first_bad
             elif tally.first_bad_row is not None:
                 count = "1 row does" if tally.bad_rows == 1 else f"{tally.bad_rows:,} rows do"
                 fault, place = f"{count} not follow the source's", tally.first_bad_row
             else:
                 continue
             pair.faults[matrix] = f"{fault}, from row {place.row}, column {place.column}"
+
+    def _judge_by_repacking(self, pair: Pair) -> None:
+        for matrix, tally in pair.unlike.items():
+            if pair.repacking and tally.first_bad and tally.bad_blocks > pair.repacking.allowed:
+                row, column = tally.first_bad
+                fault = f"{_blocks_are(tally)} not what packing again gives, from row {row}, column {column}"
+                pair.faults.setdefault(matrix, fault)
 
     def _judge_by_record(self, pair: Pair, entry: Entry) -> None:
         for matrix, (tally, recorded) in enumerate(zip(pair.tallies, entry.errors.tolist(), strict=True)):
@@ -235,6 +251,10 @@ def _band(plane: NDArray[Any], start: int, stop: int, columns: int) -> NDArray[A
     """The part of a q8align plane that holds these columns of every row."""
     by_block = plane.reshape(len(plane) // 2, columns // bounds.RUN, -1)
     return np.ascontiguousarray(by_block[:, start // bounds.RUN : stop // bounds.RUN]).reshape(len(plane), -1)
+
+
+def _blocks_are(tally: Tally) -> str:
+    return "1 block is" if tally.bad_blocks == 1 else f"{tally.bad_blocks:,} blocks are"
 
 
 def _relative_error(tally: Tally) -> float:

@@ -109,17 +109,16 @@ TYPES = ["q2_k", "q4_k_m", "q4_0", "q8_0"]
 ROUNDINGS = ["plain", "imatrix", "calibrated"]
 
 
-def missed(kinds, path, source, exact, folder):
+def missed(kinds, path, source, exact, folder, **options):
     """The kinds of damage for which verify does not blame the damaged tensor, and that alone."""
-    assert ggufsmith.verify(path, source).problems == ()
+    assert ggufsmith.verify(path, source, **options).problems == ()
     passed = []
     for kind, (name, spoil) in kinds.items():
         target = Target(shutil.copyfile(path, folder / "damaged.gguf"), exact, name)
         spoil(target)
         target.tensor.flush()
-        if [
-            each.name for each in ggufsmith.verify(target.path, source, threads=1).tensors if not each.ok
-        ] != [name]:
+        tensors = ggufsmith.verify(target.path, source, threads=1, **options).tensors
+        if [each.name for each in tensors if not each.ok] != [name]:
             passed.append(kind)
     return passed
 
@@ -171,6 +170,48 @@ def test_damage_is_caught_in_the_narrowest_types(files, tmp_path, type):
     ).path
     kinds = {kind: how for kind, how in KINDS.items() if how[0] in (UP, QUERY) and kind not in unseen}
     assert missed(kinds, path, source, exact, tmp_path) == []
+
+
+@pytest.mark.parametrize("type", ["iq1_s", "iq2_xxs", "q2_0"])
+def test_packing_again_catches_what_the_bounds_cannot(files, tmp_path, type):
+    _, source, exact = files
+    # The damage is packed without importance, so the matrices that get it must have none.
+    width = open_gguf(exact).tensors[HEAD].shape[-1]
+    entries = {HEAD: (np.ones((1, width), "f4"), np.ones(1, "f4"))}
+    options = {"imatrix": tmp_path / "i.gguf"}
+    write_imatrix(options["imatrix"], entries, datasets=["x"], chunks=1, chunk_size=1)
+    types = [f"(attn_q|ffn_up_exps)={type}"]
+    path = ggufsmith.convert(source, tmp_path / "m.gguf", "q8_0", tensor_types=types, **options).path
+    kinds = {kind: KINDS[kind] for kind in SLIGHT | SLIGHT_AT_ONE_BIT | ONE_ROW}
+    kinds["nothing"] = (UP, lambda t: t.hold(t.weights))
+    assert missed(kinds, path, source, exact, tmp_path, repack=True, **options) == ["nothing"]
+
+
+def test_packing_again_follows_ranks_and_adapters(files, tmp_path):
+    folder, source, _ = files
+    options = {"imatrix": folder / "imatrix.gguf", "lora": adapter_for(source, tmp_path / "adapter", 0.01)}
+    for file in ggufsmith.convert(source, tmp_path / "m.gguf", "q4_0", tp=2, ep=2, **options).files:
+        assert ggufsmith.verify(file.path, source, repack=True, **options).problems == ()
+    path = ggufsmith.convert(source, tmp_path / "m.gguf", "iq1_m", **options).path
+    assert ggufsmith.verify(path, source, repack=True, **options).problems == ()
+    (problem,) = ggufsmith.verify(path, source, repack=True, imatrix=options["imatrix"]).problems
+    assert problem.startswith(QUERY)
+
+
+def test_packing_again_says_what_it_needs(files, tmp_path):
+    folder, source, exact = files
+    imatrix = {"imatrix": folder / "imatrix.gguf"}
+    renamed = {"quantize.imatrix.dataset": "another text"}
+    for path, options, message in [
+        (folder / "imatrix-q2_k.gguf", {}, "imatrix.gguf. Give it with --imatrix"),
+        (folder / "plain-q2_k.gguf", imatrix, "Leave out --imatrix"),
+        (folder / "calibrated-q2_k.gguf", {}, "Leave out --repack"),
+        (damage.rewritten(folder / "imatrix-q2_k.gguf", tmp_path / "x", renamed), imatrix, "that it names"),
+    ]:
+        with pytest.raises(ggufsmith.UsageError, match=message):
+            ggufsmith.verify(path, source, repack=True, **options)
+    assert llama.run("llama-quantize", exact, tmp_path / "theirs.gguf", "q4_k_s", 1).returncode == 0
+    assert "another program" in ggufsmith.verify(tmp_path / "theirs.gguf", source, repack=True).notes[-1]
 
 
 def test_what_adds_half_to_an_error_is_caught_in_the_releases_calibrated_file(tmp_path):
