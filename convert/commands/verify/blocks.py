@@ -12,7 +12,7 @@ from ggufsmith.commands.verify.bounds import RUN, Rounding
 from ggufsmith.commands.verify.slopes import Totals
 from ggufsmith.errors import UsageError, WeightError
 from ggufsmith.quant import codec, formats, lines, q8align
-from ggufsmith.quant.codebooks import Codebook, Signs
+from ggufsmith.quant.codebooks import OCTET, Codebook, Signs
 from ggufsmith.quant.formats import FORMATS, Format, Levels
 
 # Source weights this close, against their run's peak, may have been in either order when they were packed.
@@ -20,7 +20,6 @@ _TIE = 2.0**-7
 # No rounding of the source changes a sign, so less room is needed around zero.
 _SIGN_TIE = 2.0**-10
 # A codebook keeps no order, but most keep the signs: all of them, or all but the one that is implied.
-_OCTET = 8
 _WRONG_SIGNS = {Signs.FREE: 0, Signs.EVEN: 1}
 _SAMPLED_SHARE = 16
 _WIDEST_BLOCK = 256
@@ -150,10 +149,11 @@ def _judged(
     if isinstance(entry.grid, Codebook):
         decoded = codec.unpack(blocks, held_as)
         sums = codec.examine(decoded.view(np.uint8), "f32", source)
-        bad, quick = _wild_blocks(sums, entry, block), False
+        weighted = rounding is Rounding.IMPORTANCE
+        bad, quick = _wild_blocks(sums, entry, block, up_to_peak=weighted), False
         if rounding is not Rounding.ERROR_FEEDBACK and entry.grid.signs in _WRONG_SIGNS:
-            wrong = _wrong_signs(decoded, source, sums[2]) > _WRONG_SIGNS[entry.grid.signs]
-            bad = np.union1d(bad, np.flatnonzero(wrong) // (block // _OCTET))
+            groups = _groups_with_wrong_signs(decoded, source, sums[2], entry.grid, weighted)
+            bad = np.union1d(bad, groups // (block // entry.grid.group))
     elif levels is None or rounding is Rounding.ERROR_FEEDBACK:
         sums = codec.examine(blocks, held_as, source)
         bad, quick = _wild_blocks(sums, entry, block), False
@@ -213,14 +213,32 @@ def _is_out_of_order(sums: NDArray[np.float32], levels: Levels) -> NDArray[np.bo
     return reversed
 
 
-def _wrong_signs(decoded: NDArray[np.float32], source: NDArray[Any], peaks: NDArray[np.float32]) -> Any:
-    """How many of every eight weights are on the wrong side of zero."""
-    signed = (np.sign(decoded) * codec.to_f32(source)).reshape(*peaks.shape, RUN)
-    wrong = np.ascontiguousarray(signed < -_SIGN_TIE * peaks[..., np.newaxis])
-    return np.bitwise_count(wrong.view(np.uint64))
+def _groups_with_wrong_signs(
+    decoded: NDArray[np.float32],
+    source: NDArray[Any],
+    peaks: NDArray[np.float32],
+    book: Codebook,
+    weighted: bool,
+) -> NDArray[np.intp]:
+    def is_wrong(signed: NDArray[np.float32], ties: NDArray[np.float32]) -> NDArray[np.bool_]:
+        counts = np.bitwise_count(np.ascontiguousarray(signed < -ties).view(np.uint64))
+        return np.asarray(counts > _WRONG_SIGNS[book.signs])
+
+    signed = (np.sign(decoded) * codec.to_f32(source)).reshape(-1, book.group)
+    ties = np.repeat(_SIGN_TIE * peaks, RUN // book.group)[:, np.newaxis]
+    groups = np.unique(np.flatnonzero(is_wrong(signed, ties)) // (book.group // OCTET))
+    # ggml leaves the signs out of a group for which it finds no scale, so that all its weights are alike.
+    held = decoded.reshape(-1, book.group)[groups]
+    groups = groups[(held != np.abs(held[:, :1])).any(axis=1)]
+    if weighted and book.signs is Signs.EVEN:
+        # Where the one wrong sign outweighs the rest, ggml finds a negative scale, and turns every sign.
+        groups = groups[is_wrong(-signed[groups], ties[groups]).any(axis=1)]
+    return groups
 
 
-def _wild_blocks(sums: NDArray[np.float32], entry: Format, block: int) -> NDArray[np.intp]:
+def _wild_blocks(
+    sums: NDArray[np.float32], entry: Format, block: int, *, up_to_peak: bool = False
+) -> NDArray[np.intp]:
     def with_usual(runs: NDArray[np.float32]) -> Any:
         # A row that is larger than the rest has larger errors to pass along.
         return runs + np.maximum(runs.mean(axis=1, keepdims=True), runs.mean())
@@ -230,6 +248,9 @@ def _wild_blocks(sums: NDArray[np.float32], entry: Format, block: int) -> NDArra
     if entry.block > 1:
         expected = with_usual(bounds.expected_error(entry, peak * peak, energy))
         limit = np.minimum(limit, bounds.WILD_RUN_ERRORS * expected + RUN * bounds.grain(entry) ** 2)
+    if up_to_peak:
+        # ggml may fit the lowest level to one important outlier, which makes all 32 weights as large.
+        limit = np.maximum(limit, bounds.STRETCHED_RUN * peak * peak)
     # No encoder gives up every weight of a block.
     blank = np.asarray(_is_blank(sums).reshape(-1, block // RUN).all(axis=1))
     blank &= peak.reshape(len(blank), -1).max(axis=1) > 4 * bounds.grain(entry) + np.sqrt(energy.mean()) / RUN

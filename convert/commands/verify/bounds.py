@@ -72,6 +72,8 @@ OWN_ENCODING_MARGIN = 1.1
 WILD_RUN = 4.0
 # Or this many times their expected error, which is the lower limit from 6 bits up.
 WILD_RUN_ERRORS = 24.0**2
+# In squared peaks, the error of a run of a codebook type whose weights all became about as large as its peak.
+STRETCHED_RUN = 1.25 * RUN
 _UNIFORM_ERROR = Limit(12**-0.5, 0.7)
 # q4_0's squared error on Gaussian weights, which is the unit of `Format.gaussian_error`.
 _Q4_0_ERROR = 0.0074

@@ -7,6 +7,7 @@ import pytest
 from ggufsmith.commands.verify.blocks import compare_blocks
 from ggufsmith.commands.verify.bounds import Rounding
 from ggufsmith.quant import codec, formats
+from support import packing
 
 TYPES = [name for name in formats.ENCODABLE if formats.FORMATS[name].levels]
 SHAPE = (32, 512)
@@ -44,6 +45,38 @@ def test_no_honest_block_fails(kind):
             if compare_blocks(blocks, type, source, how).bad_blocks
         ]
     assert failing == []
+
+
+def bad_blocks(blocks, source):
+    """With an importance matrix, and without."""
+    roundings = (Rounding.IMPORTANCE, Rounding.NEAREST)
+    return [compare_blocks(blocks, "iq2_xxs", source, each).bad_blocks for each in roundings]
+
+
+def test_ggml_may_turn_a_groups_signs_for_a_tiny_important_weight():
+    source, importance = weights("normal"), np.ones(SHAPE[1], np.float32)
+    source[:, 300], importance[300] = -1e-6, 1e7
+    blocks = packing.ggml_pack(source, "iq2_xxs", importance)
+    turned = np.count_nonzero(
+        (packing.ggml_unpack(blocks, "iq2_xxs") * source < 0)[:, 288:320].sum(axis=1) > 24
+    )
+    assert turned and bad_blocks(blocks, source) == [0, turned]
+
+
+def test_a_group_may_be_as_large_as_its_important_outlier_and_no_larger():
+    """llama-quantize does this to a few groups of Granite."""
+    source = weights("normal")
+    source[3, 5] = 0.1
+    for size, expected in [(0.1, [0, 1]), (0.2, [1, 1])]:
+        stretched = source.copy()
+        stretched[3, :32] = np.sign(source[3, :32]) * size
+        assert bad_blocks(codec.pack(stretched, "iq2_xxs"), source) == expected
+
+
+def test_ggml_may_leave_the_signs_out_of_a_vanishing_group():
+    source = weights("normal")
+    source[:, 32:64] *= 1e-18
+    assert bad_blocks(packing.ggml_pack(source, "iq2_xxs"), source) == [0, 0]
 
 
 @pytest.mark.parametrize("rounding", [Rounding.NEAREST, Rounding.IMPORTANCE])
