@@ -81,3 +81,13 @@ def test_a_bad_weight_in_the_last_piece_is_a_weight_error(bad, message):
 def test_misuse_is_a_usage_error(call, message):
     with pytest.raises(ggufsmith.UsageError, match=message):
         call()
+
+
+def test_importance_may_lie_at_any_address():
+    values = np.random.default_rng(0).normal(size=(2, 256)).astype(np.float32)
+    importance = np.linspace(1, 9, 256, dtype=np.float32)
+    unaligned = np.frombuffer(b"\0" + importance.tobytes(), np.float32, offset=1)
+    first, second = (
+        ggufsmith.quantize(values, "iq2_xxs", importance=each) for each in (importance, unaligned)
+    )
+    np.testing.assert_array_equal(first, second)
