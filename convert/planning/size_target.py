@@ -13,7 +13,7 @@ from ggufsmith.base.sizes import format_size
 from ggufsmith.errors import UsageError
 from ggufsmith.gguf_io.header.structure import DEFAULT_ALIGNMENT, padded
 from ggufsmith.model.loading import Model
-from ggufsmith.planning.fallbacks import SMALL_FALLBACK, SMALL_FALLBACK_FLAG, fallback_notes
+from ggufsmith.planning.fallbacks import SMALL_FALLBACK, SMALL_FALLBACK_FLAG, added_bytes, fallback_notes
 from ggufsmith.planning.importance_needs import TYPES_NEEDING_IMPORTANCE
 from ggufsmith.planning.options import TypeOptions
 from ggufsmith.planning.outputs import Output
@@ -25,6 +25,8 @@ from ggufsmith.quant.tensor_names import EMBEDDING, HEAD, role_of
 
 # Room in the header for what calibration records there.
 _METADATA_ALLOWANCE = 1024
+# Below this, a type's error is large enough that bits may be better taken from other tensors, as Q2_0 does.
+_STARVED_BITS = 3
 # The fixed rule: a tensor's effect follows from its role, whatever its size. So a stack of experts, which
 # is large and of which a token uses little, gets fewer bits than attention or a shared expert.
 _EFFECTS = {"attn_v": 2.5, "attn_qkv": 5.0, "attn_k": 1.3, "ffn_gate_up": 4.0, "ffn_down": 2.5, "ffn_": 2.0}
@@ -45,6 +47,8 @@ def fit_to_target(
 ) -> Output:
     """The output in the types that lose least within its limit, by `measured` costs or else by rule."""
     assert output.size_limit is not None
+    if output.layout.bigendian:
+        raise UsageError("--bigendian works with f32 and f16 only, so it does not go with a size target.")
     model, choice = output.model, output.choice
     budget = output.size_limit - sum(len(file.target.header) for file in output.files) - _METADATA_ALLOWANCE
     candidates = candidate_types(output, options)
@@ -76,10 +80,32 @@ def fit_to_target(
         )
     fallbacks = {name: kind for name, kind in choice.fallbacks.items() if name not in candidates}
     ctx.note(*fallback_notes(choice.label, model, types, fallbacks))
+    ctx.note(*_short_row_notes(model, types, candidates))
     fitted = replace(output, choice=_labelled(model, replace(choice, types=types, fallbacks=fallbacks)))
     if (excess := fitted.size - output.size_limit) > 0:
         raise UsageError(f"The headers put the output {excess} bytes over its target. Use fewer splits.")
     return fitted
+
+
+def _short_row_notes(
+    model: Model, types: Mapping[str, str], candidates: Mapping[str, list[str]]
+) -> Iterator[str]:
+    """A target that is met only by starving the tensors whose rows do divide by 256."""
+    least = min((FORMATS[types[name]].bits_per_weight for name in candidates), default=0)
+    stuck = {
+        name: SMALL_FALLBACK
+        for name, kinds in candidates.items()
+        if SMALL_FALLBACK not in kinds
+        and (width := model.tensors[name].shape[-1]) % 256
+        and width % FORMATS[SMALL_FALLBACK].block == 0
+        and FORMATS[types[name]].bits_per_weight == min(FORMATS[kind].bits_per_weight for kind in kinds)
+    }
+    if stuck and least < _STARVED_BITS:
+        yield (
+            f"{len(stuck)} tensors have rows that do not divide by 256 and so take 4.5 bits, which leaves "
+            f"others {least:.2g}; {SMALL_FALLBACK_FLAG} could free up to "
+            f"{format_size(added_bytes(model, types, stuck))}"
+        )
 
 
 def _ways_down(output: Output, candidates: Mapping[str, list[str]]) -> Iterator[str]:

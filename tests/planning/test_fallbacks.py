@@ -62,6 +62,19 @@ def test_a_size_target_takes_q2_0_only_when_asked(source):
         assert "q2_0" in types_of(ggufsmith.plan(source, target_bpw=3.5, **asking)).values()
 
 
+def test_a_size_target_tells_what_the_short_rows_cost_the_others():
+    source = tiny.checkpoint("llama", hidden_size=256, intermediate_size=320)
+
+    def is_told(**options):
+        notes = ggufsmith.plan(source, outtype="q2_k", **options).notes
+        return any("--fallback-type q2_0" in note for note in notes)
+
+    size = ggufsmith.plan(source, outtype="q2_k", pure=True).size + 8192
+    assert is_told(target_size=size)
+    assert not is_told(target_size=size, fallback_type="q2_0")
+    assert not is_told(target_size=2 * size)
+
+
 def test_the_newer_llama_cpp_runs_q2_0_as_we_decode_it(source, tmp_path):
     path = ggufsmith.convert(source, tmp_path / "q2_0.gguf", "q2_0", verify=True).path
     theirs = tmp_path / "theirs.gguf"

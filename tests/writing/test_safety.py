@@ -156,6 +156,7 @@ def test_old_and_new_splits_never_stand_together(tmp_path, monkeypatch):
     [
         ({"outtype": "q4_km"}, "did you mean q4_k_m"),
         ({"outtype": "q8_0", "bigendian": True}, "f32 and f16 only"),
+        ({"outtype": "f16", "bigendian": True, "target_bpw": 12}, "f32 and f16 only"),
         ({"threads": 0}, "--threads"),
         ({"split_max_size": "lots"}, "--split-max-size.*no size"),
         ({"max_memory": "1MB"}, "too little"),
