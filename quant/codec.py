@@ -177,7 +177,7 @@ def check_encodable(type: str) -> None:
 
 def checked_importance(importance: NDArray[Any], cols: int) -> NDArray[np.float32]:
     with np.errstate(over="ignore"):
-        weights = np.require(importance, np.float32, "CA")
+        weights = np.require(importance, np.float32, ["C", "A"])
     if weights.shape != (cols,):
         raise UsageError(f"the importance has shape {weights.shape}, but rows have {cols} values")
     if cols and not (weights.min() >= 0 and weights.max() < np.inf):

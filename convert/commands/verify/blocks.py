@@ -226,7 +226,8 @@ def _groups_with_wrong_signs(
 
     signed = (np.sign(decoded) * codec.to_f32(source)).reshape(-1, book.group)
     ties = np.repeat(_SIGN_TIE * peaks, RUN // book.group)[:, np.newaxis]
-    groups = np.unique(np.flatnonzero(is_wrong(signed, ties)) // (book.group // OCTET))
+    octets = np.flatnonzero(is_wrong(signed, ties))
+    groups: NDArray[np.intp] = np.unique(octets // (book.group // OCTET))
     # ggml leaves the signs out of a group for which it finds no scale, so that all its weights are alike.
     held = decoded.reshape(-1, book.group)[groups]
     groups = groups[(held != np.abs(held[:, :1])).any(axis=1)]
