@@ -227,14 +227,14 @@ def _groups_with_wrong_signs(
     signed = (np.sign(decoded) * codec.to_f32(source)).reshape(-1, book.group)
     ties = np.repeat(_SIGN_TIE * peaks, RUN // book.group)[:, np.newaxis]
     octets = np.flatnonzero(is_wrong(signed, ties))
-    groups: NDArray[np.intp] = np.unique(octets // (book.group // OCTET))
+    groups = np.unique(octets // (book.group // OCTET))
     # ggml leaves the signs out of a group for which it finds no scale, so that all its weights are alike.
     held = decoded.reshape(-1, book.group)[groups]
     groups = groups[(held != np.abs(held[:, :1])).any(axis=1)]
     if weighted and book.signs is Signs.EVEN:
         # Where the one wrong sign outweighs the rest, ggml finds a negative scale, and turns every sign.
         groups = groups[is_wrong(-signed[groups], ties[groups]).any(axis=1)]
-    return groups
+    return np.asarray(groups)
 
 
 def _wild_blocks(
