@@ -88,8 +88,8 @@ def our_files(args: argparse.Namespace, peers: dict[str, Path]) -> dict[str, Pat
 def divergences(args: argparse.Namespace, file: Path, text: Path) -> tuple[float, float]:
     """The mean and the 99.9th percentile."""
     logits, log = args.work / f"{text.stem}.kld", file.with_name(f"{file.stem}.{text.stem}.log")
-    program = (args.llama_bin / "llama-perplexity", "-c", CONTEXT, "-b", CONTEXT, "-t", args.threads)
-    program += ("--kl-divergence-base", logits)
+    program = [args.llama_bin / "llama-perplexity", "-c", CONTEXT, "-b", CONTEXT, "-t", args.threads]
+    program += ["--kl-divergence-base", logits]
     make([logits], *program, "-m", args.work / "bf16.gguf", "-f", text, "--chunks", args.chunks)
     if not log.exists():
         command = [*map(str, program), "-m", str(file), "--kl-divergence"]
