@@ -26,6 +26,12 @@ _SETTINGS = (
     Require("hidden_act", *_GELU, why=_ALWAYS_GELU),
     Require("position_embedding_type", "absolute", None, why="llama.cpp has only learned positions in BERT"),
 )
+# llama.cpp adds the first row of token_types to every token, and no key or tensor changes that.
+NO_PAIRS = (
+    "Do not rerank with this file: llama.cpp gives wrong scores for pairs of texts, whatever converted the "
+    "model. BERT marks the second text with the token type 1, and llama.cpp gives every token the type 0. "
+    "Scores of single texts are right. For reranking, take a model on XLM-R, ModernBERT or Qwen3."
+)
 _HEADS = (
     "Model",
     "ForMaskedLM",
@@ -121,12 +127,7 @@ def bert(h: Bert, m: Builder) -> None:
     _embeddings(h, m, "bert", token_types=h.token_types)
     _layers(h, m, "bert.encoder.layer", _BERT_LAYER)
     if _sequence_head(h, m, "bert.pooler.dense", "classifier") and h.token_types > 1:
-        m.notes.append(
-            "llama.cpp cannot mark the second text of a pair with the token type 1, as BERT expects. "
-            "Scores of pairs are transformers' without token_type_ids, which can be far from the model's own "
-            "and rank otherwise. Scores of single texts are right. Rerankers on XLM-R, ModernBERT or Qwen3 "
-            "need no token types."
-        )
+        m.notes.append(NO_PAIRS)
     _drop_heads(m)
 
 

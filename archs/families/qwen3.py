@@ -38,11 +38,14 @@ _SETTINGS = (
     NoWindow(default=4096, switched=True, first_layer=28, by_layer_types=True),
     NO_ATTENTION_BIAS,
 )
-# The prompt on which Qwen3-Reranker was trained, with its model card's default instruction.
-_RERANK_TEMPLATE = (
+RERANK_OPENING = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
     'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
-    "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+    "<Instruct>: "
+)
+# The prompt on which Qwen3-Reranker was trained, with its model card's default instruction.
+_RERANK_TEMPLATE = (
+    f"{RERANK_OPENING}Given a web search query, retrieve relevant passages that answer the query\n"
     "<Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 )
 _TOKENIZER = Tokenizer(implied_pre="qwen2", rerank_template=_RERANK_TEMPLATE)

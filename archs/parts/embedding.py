@@ -67,6 +67,12 @@ def add_pooling(m: Builder, architecture: str, *, is_embedding: bool) -> None:
             f"llama.cpp has no place in {architecture} for this model's Dense modules ({', '.join(lost)}). "
             "Leave out --sentence-transformers-dense-modules, and apply them to the file's vectors yourself"
         )
+    if modules.answers and m.keys.get(POOLING_KEY) != RANK:
+        m.notes.append(
+            f"The model ranks by the logits of the tokens {modules.answers[0]} and {modules.answers[1]}, but "
+            f"llama.cpp has no such score in {architecture}. The file only generates text: compare those "
+            "two logits yourself."
+        )
     if modules.pooling:
         m.keys[POOLING_KEY] = POOLINGS[modules.pooling]
     elif is_embedding and POOLING_KEY not in m.keys and m.usage.shapes is not None:

@@ -1,7 +1,7 @@
 """The text models of Qwen2-VL, Qwen2.5-VL and Qwen3-VL: Qwen2, Qwen3 and Qwen3-MoE with three rotary axes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ggufsmith.archs import (
@@ -34,6 +34,11 @@ from ggufsmith.archs.families import qwen2, qwen3
 from ggufsmith.archs.vision.qwen_towers import DEEPSTACK
 
 _TOKENIZER = Tokenizer(implied_pre="qwen2")
+# Qwen3-VL-Reranker's prompt, with its default instruction. Nothing parts the fields but what stands here.
+_RERANK_TEMPLATE = (
+    f"{qwen3.RERANK_OPENING}Given a search query, retrieve relevant candidates that answer the query."
+    "<Query>:{query}\n<Document>:{document}<|im_end|>\n<|im_start|>assistant\n"
+)
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,7 @@ qwen3_vl = architecture(
     _OnText("Qwen3ForCausalLM", "qwen3"),
     model_type="qwen3_vl",
     hub_id="Qwen/Qwen3-VL-4B-Instruct",
-    tokenizer=_TOKENIZER,
+    tokenizer=replace(_TOKENIZER, rerank_template=_RERANK_TEMPLATE),
 )(qwen3.qwen3.describe)
 
 

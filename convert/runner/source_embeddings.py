@@ -66,7 +66,10 @@ def source_embeddings(model: Model, ids: list[int], *, scores: bool, as_saved: b
             for dense in modules.dense:
                 rows = rows @ _read(checkpoint, dense.weight).T
         elif modules.answers and "score.weight" not in checkpoint.tensors:
-            logits = _loaded(checkpoint, transformers.MODEL_FOR_CAUSAL_LM_MAPPING, as_saved)(batch).logits
+            classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            if "vision_config" in checkpoint.config:
+                classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            logits = _loaded(checkpoint, classes, as_saved)(batch).logits
             rows = logits[:, -1, list(modules.answers)]
         else:
             classes = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING

@@ -22,23 +22,22 @@ _NEED_NOTHING = ("Transformer", "Normalize", "Dropout")
 def read_modules(repository: Repository, ctx: Context) -> Modules:
     if not repository.has(MODULES_JSON):
         return Modules()
-    pooling, dense, answers = None, [], []
+    pooling, dense = None, []
+    answers: tuple[int, ...] = ()
     for kind, folder in _listed(repository):
         if kind == "Pooling":
             pooling = _pooling(*_config(repository, folder), ctx)
         elif kind == "Dense":
             dense.append(_dense(folder, *_config(repository, folder)))
         elif kind == "LogitScore":
-            config, _ = _config(repository, folder)
-            answers = [config.get(f"{answer}_token_id") for answer in ("true", "false")]
+            answers = _answers(*_config(repository, folder), ctx)
         elif kind not in _NEED_NOTHING:
             ctx.note(
                 f"{repository.files.describe(MODULES_JSON)} lists a module of the type {shown(kind)}, which "
                 "llama.cpp cannot run. The file's output is not this model's until you apply that yourself."
             )
     _note_preparation(repository, ctx)
-    ids = tuple(number for number in answers if type(number) is int and number >= 0)
-    return Modules(pooling, tuple(dense), ids if len(ids) == 2 else ())
+    return Modules(pooling, tuple(dense), answers)
 
 
 def dense_tensors(repository: Repository, dense: Dense, ctx: Context) -> dict[str, Stored]:
@@ -90,6 +89,18 @@ def _pooling(config: dict[str, Any], origin: str, ctx: Context) -> str:
             "the vectors of texts with a prompt differ from the model's own."
         )
     return mode
+
+
+def _answers(config: dict[str, Any], origin: str, ctx: Context) -> tuple[int, ...]:
+    stated = (config.get(f"{answer}_token_id") for answer in ("true", "false"))
+    ids = tuple(number for number in stated if type(number) is int and number >= 0)
+    if len(ids) == 2:
+        return ids
+    ctx.note(
+        f"{origin} does not name both a true and a false token, and llama.cpp can only weigh one against the "
+        "other. The file does not give this model's scores."
+    )
+    return ()
 
 
 def _dense(folder: str, config: dict[str, Any], origin: str) -> Dense:

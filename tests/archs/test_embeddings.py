@@ -12,7 +12,7 @@ import ggufsmith
 from ggufsmith.archs import registry
 from ggufsmith.archs.declaration import declare
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError
-from support import encoders, matching, tiny
+from support import encoders, matching, tiny, vision
 
 MEAN = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}
 # ggml's GELU is the tanh form, read from a table of f16 values.
@@ -39,6 +39,7 @@ def assert_verifies(path, folder, name):
     result = ggufsmith.verify(path, folder, logits=True, prompt="Où est la gare?\tThe\nrouter", threads=1)
     assert result.ok, result.problems
     assert [check.name for check in result.checks[-2:]] == ["token ids", name]
+    return " ".join(result.notes)
 
 
 def test_every_embedding_declaration_is_run_here():
@@ -100,7 +101,7 @@ def test_dense_modules_follow_the_pooling(tmp_path):
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_a_classifier_gives_the_scores_of_transformers(name, tmp_path):
     live = encoders.model(name, id2label={0: "low", 1: "middle", 2: "high"}, classifier_pooling="mean")
-    folder, path, _ = converted(live, tmp_path)
+    folder, path, notes = converted(live, tmp_path)
     for newer in False, True:
         ids, scores = encoders.embed(path, newer=newer)
         expected = encoders.run(live, ids).logits
@@ -109,7 +110,8 @@ def test_a_classifier_gives_the_scores_of_transformers(name, tmp_path):
         field for key, field in gguf.GGUFReader(path).fields.items() if key.endswith("output_labels")
     )
     assert labels.contents() == ["low", "middle", "high"]
-    assert_verifies(path, folder, "scores")
+    for said in notes, assert_verifies(path, folder, "scores"):
+        assert ("Do not rerank" in said) == name.startswith("Bert")
 
 
 def test_modernbert_warns_of_what_only_the_newer_build_computes(tmp_path):
@@ -130,14 +132,25 @@ def test_qwen3_with_one_score_gives_its_sigmoid(tmp_path):
     assert_verifies(path, folder, "scores")
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_qwen3_reranker_scores_a_pair_by_its_answer(tied, tmp_path):
-    live, tokenizer = encoders.model("Qwen3ForCausalLM", tie_word_embeddings=tied), tiny.tokenizer()
-    saved = json.loads(tokenizer.backend_tokenizer.to_str())
+def add_answers(folder):
+    saved = json.loads(tiny.tokenizer().backend_tokenizer.to_str())
     answers = [len(saved["model"]["vocab"]), len(saved["model"]["vocab"]) + 1]
     saved["model"]["vocab"] |= dict(zip(("yes", "no"), answers, strict=True))
-    folder = encoders.save(live, tmp_path / ("Qwen3-Reranker-tiny" if tied else "renamed"))
     (folder / "tokenizer.json").write_text(json.dumps(saved))
+    return answers
+
+
+def add_logit_score(folder, **ids):
+    (folder / "score").mkdir()
+    (folder / "score" / "config.json").write_text(json.dumps(ids))
+    (folder / "modules.json").write_text('[{"path": "score", "type": "modules.LogitScore"}]')
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_qwen3_reranker_scores_a_pair_by_its_answer(tied, tmp_path):
+    live = encoders.model("Qwen3ForCausalLM", tie_word_embeddings=tied)
+    folder = encoders.save(live, tmp_path / ("Qwen3-Reranker-tiny" if tied else "renamed"))
+    answers = add_answers(folder)
     (folder / "README.md").write_text("" if tied else "# Qwen3-Reranker-0.6B\n")
     path = matching.to_f32(folder, tmp_path)
     ids, scores = encoders.embed(path)
@@ -145,6 +158,31 @@ def test_qwen3_reranker_scores_a_pair_by_its_answer(tied, tmp_path):
     assert_verifies(path, folder, "scores")
     template = gguf.GGUFReader(path).fields["tokenizer.chat_template.rerank"].contents()
     assert "<Query>: {query}\n<Document>: {document}<|im_end|>" in template
+
+
+def test_qwen3_vl_reranker_has_its_score_and_its_own_prompt(tmp_path):
+    live = vision.model("qwen3_vl")
+    folder = encoders.save(live, tmp_path / "Qwen3-VL-Reranker-tiny")
+    answers = add_answers(folder)
+    path = matching.to_f32(folder, tmp_path)
+    ids, scores = encoders.embed(path)
+    assert encoders.error(scores, encoders.run(live, ids).logits[0, -1, answers].softmax(0)) < EXACT
+    assert_verifies(path, folder, "scores")
+    template = gguf.GGUFReader(path).fields["tokenizer.chat_template.rerank"].contents()
+    assert template.endswith("<Query>:{query}\n<Document>:{document}<|im_end|>\n<|im_start|>assistant\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "false", "warning"),
+    [
+        ("LlamaForCausalLM", 5, "only generates text"),
+        ("Qwen3ForCausalLM", None, "not give this model's scores"),
+    ],
+)
+def test_a_score_that_llama_cpp_lacks_is_not_lost_in_silence(name, false, warning, tmp_path):
+    folder = encoders.save(encoders.model(name), tmp_path / "model")
+    add_logit_score(folder, true_token_id=7, false_token_id=false)
+    assert warning in " ".join(ggufsmith.plan(folder).notes)
 
 
 def test_nomics_own_spellings_give_the_same_vector(tmp_path):
@@ -257,9 +295,7 @@ def test_a_decoder_that_embeds_or_ranks_can_still_be_calibrated(name, pooling, t
     live = encoders.model(name, hidden_size=64, intermediate_size=96)
     folder = encoders.save(live, tmp_path / "model", pooling=pooling)
     if not pooling:
-        (folder / "score").mkdir()
-        (folder / "score" / "config.json").write_text('{"true_token_id": 7, "false_token_id": 5}')
-        (folder / "modules.json").write_text('[{"path": "score", "type": "modules.LogitScore"}]')
+        add_logit_score(folder, true_token_id=7, false_token_id=5)
     (text := tmp_path / "text.txt").write_text(encoders.TEXT * 20)
     path = tmp_path / "out.gguf"
     ggufsmith.convert(folder, path, outtype="q4_0", calibration=text, calibration_tokens=128, threads=1)

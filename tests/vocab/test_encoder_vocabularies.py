@@ -48,7 +48,7 @@ def test_a_real_reranker_scores_a_pair_as_transformers_does_without_token_types(
     assert ids == AutoTokenizer.from_pretrained(folder)(*pair)["input_ids"]
     expected = encoders.run(AutoModelForSequenceClassification.from_pretrained(folder), ids).logits
     assert score == pytest.approx(expected.item(), abs=0.01)
-    assert "without token_type_ids" in notes
+    assert "Do not rerank with this file" in notes
 
 
 @pytest.mark.parametrize(

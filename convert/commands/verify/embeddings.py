@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufsmith.archs.families.bert import NO_PAIRS
 from ggufsmith.archs.modules import POOLING_KEY, RANK
 from ggufsmith.base.context import Context
 from ggufsmith.commands.verify import llama_cpp, logits
@@ -26,6 +27,9 @@ def check_embeddings(
     assert model.checkpoint is not None
     text, scores = logits.prompt_text(prompt), model.count(POOLING_KEY) == RANK
     name, longest = "scores" if scores else "embeddings", model.count("context_length")
+    if model.declared and NO_PAIRS in model.declared.notes:
+        # The prompt is a single text, so a pass says nothing of pairs.
+        ctx.note(NO_PAIRS)
     # llama-debug adds the tokens at both ends only if there is one in front.
     framed = bool(model.metadata.get(KEYS.ADD_BOS))
     try:
