@@ -13,7 +13,7 @@ _LACKING = {
     "--disable-mistral-community-chat-template": _MISTRAL_FORMAT,
     "--fuse-qkv": "each model's attention keeps its usual layout",
     "--fp8-as-q8": "use --outtype q8_0, or --tensor-type for some tensors",
-    "--target-model-dir": "draft models are not converted",
+    "--target-model-dir": "the only drafts are a model's own, which --mtp writes",
     "--dspark": _NOT_SUPPORTED,
     "--ple-only": _NOT_SUPPORTED,
     "--no-ple": _NOT_SUPPORTED,

@@ -11,6 +11,7 @@ from ggufsmith.base.context import Context
 from ggufsmith.base.options import PathLike, taking
 from ggufsmith.commands.pipeline import Options, choose_companion, choose_outputs, plan_outputs, write_outputs
 from ggufsmith.model.companions import KindOptions, companion_note, companions_in
+from ggufsmith.model.embeddings import DENSE_FLAG
 from ggufsmith.model.importance import Importance, with_importance
 from ggufsmith.model.loading import ModelOptions, load_model
 from ggufsmith.planning.outputs import Output, outtypes_of
@@ -31,6 +32,7 @@ class ConvertRequest(KindOptions, ModelOptions, SourceOptions, Options):
             "--vocab-only": asked and self.vocab_only,
             "calibration": self.file_kind and self.calibrating,
             "--tp and --ep": self.file_kind and self.is_sharded,
+            DENSE_FLAG: self.file_kind and self.sentence_transformers_dense_modules,
             "--no-mtp": self.draft and not self.mtp,
             "--imatrix": self.mmproj and self.imatrix is not None,
             "the options that split a file": self.mmproj and splits,

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
+from ggufsmith.archs.declaration import GENERAL_TYPES
 from ggufsmith.archs.view import Source
 from ggufsmith.base.context import Context
 from ggufsmith.base.options import PathLike, taking
@@ -90,6 +91,11 @@ def _load_and_choose(
     )
     outputs = choose_outputs(model, dest, outtype, options, ctx)
     for output in outputs:
+        if len(output.files) > 1 and model.file_kind in GENERAL_TYPES:
+            raise UsageError(
+                f"llama.cpp would read only the first file of a split {model.file_kind}. "
+                "Leave out the options that split a file."
+            )
         _check_requantizing(file, output.choice.types, request.allow_requantize, ctx)
     return [_with_true_record(output, file) for output in outputs], importance, options
 

@@ -11,6 +11,7 @@ from ggufsmith.archs.view import Source, View
 from ggufsmith.base.context import Context
 from ggufsmith.base.wording import listed
 from ggufsmith.model import card
+from ggufsmith.model.build_needs import OLDEST_BUILD
 from ggufsmith.model.loading import Model, declared_model
 from ggufsmith.quant.tensor_names import EMBEDDING
 from ggufsmith.source.checkpoint import SourceOptions
@@ -25,6 +26,9 @@ _NEVER_ADAPTED = re.compile(
     r"(?:^|\.)(?:attn_(?:q_a|q_b|kv_a_mqa|kv_b|k_b|v_b)|indexer|position_embd|token_types|cls|dense_\d)\."
 )
 _NOR_WITH_LATENT_ATTENTION = re.compile(r"^output\.|\.attn_q\.")
+# In these, the oldest build asks for a precise product of what an adapter has made a sum.
+_PRECISE_ARCHITECTURES = ("glm4", "glm4moe")
+_PRECISE = re.compile(r"\.(?:attn_output|ffn_down|ffn_down_shexp)\.")
 
 
 def load_adapter(source: Any, reading: SourceOptions, ctx: Context, *, fuse_gate_up: bool = False) -> Model:
@@ -34,6 +38,11 @@ def load_adapter(source: Any, reading: SourceOptions, ctx: Context, *, fuse_gate
     shapes = {leaf.name: leaf.shape for view in base.tensors.values() for leaf in view.leaves()}
     alpha = adapter.alpha()
     changes = _changes(adapter, base, patches_of(adapter, shapes, base.config["model_type"], ctx), alpha)
+    if base.architecture in _PRECISE_ARCHITECTURES and any(map(_PRECISE.search, changes)):
+        ctx.note(
+            f"The file needs a llama.cpp newer than build {OLDEST_BUILD}, which aborts on factors for this "
+            "model's o_proj or down_proj. For that build, merge the adapter with --lora."
+        )
 
     stored: dict[str, Stored] = {}
     tensors: dict[str, View] = {}

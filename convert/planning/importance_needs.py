@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ggufsmith.archs.declaration import FileKind
 from ggufsmith.model.loading import Model
 from ggufsmith.planning.options import TypeOptions
 from ggufsmith.planning.tensor_types import Choice, is_stored_as
@@ -11,10 +12,13 @@ from ggufsmith.quant.tensor_names import role_of
 TYPES_NEEDING_IMPORTANCE = frozenset(("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs"))
 
 
-def without_importance(label: str) -> str:
+def without_importance(label: str, file_kind: FileKind = "text") -> str:
+    advice = "Give --imatrix FILE, or convert the checkpoint with --calibrate or --calibration TEXT."
+    if file_kind != "text":
+        advice = f"Calibration cannot find that out for {file_kind} files."
     return (
         f"{label} has codebook types that give nonsense unless the rounding knows which weights matter. "
-        "Give --imatrix FILE, or convert the checkpoint with --calibrate or --calibration TEXT. "
+        f"{advice} "
         "The smallest output types that need neither are q2_k and iq3_s."
     )
 
@@ -34,4 +38,4 @@ def importance_problems(model: Model, choice: Choice) -> Iterator[str]:
         and not is_stored_as(model, name, kind)
         for name, kind in choice.types.items()
     ):
-        yield without_importance(choice.label)
+        yield without_importance(choice.label, model.file_kind)

@@ -128,6 +128,7 @@ def test_a_tower_that_libmtmd_would_run_wrongly_is_refused(family, tower, messag
         {"tp": 2},
         {"split_max_size": "1M"},
         {"calibrate": True},
+        {"sentence_transformers_dense_modules": True},
     ],
 )
 def test_conflicting_options_are_refused_at_once(options):
@@ -155,6 +156,10 @@ def test_the_other_commands_know_a_projector(projector, tmp_path):
     assert groups == {"embeddings", "attention", "feed-forward", "projection", "norms and biases"}
     smaller = ggufsmith.quantize_file(projector, tmp_path / "q8_0.gguf", "q8_0").path
     assert ggufsmith.verify(smaller, source).ok
+    with pytest.raises(UsageError, match="only the first file of a split projector"):
+        ggufsmith.quantize_file(projector, tmp_path / "split.gguf", "q8_0", split_max_tensors=10)
+    with pytest.raises(UsageError, match="Calibration cannot find that out for projector files"):
+        ggufsmith.quantize_file(projector, tmp_path / "small.gguf", "iq2_xxs")
     with pytest.raises(UnsupportedError, match="Leave out --logits"):
         ggufsmith.verify(projector, source, logits=True)
     with pytest.raises(UnsupportedError, match="projector"):

@@ -2,7 +2,6 @@
 
 import gguf
 import numpy as np
-import peft
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -10,7 +9,8 @@ from safetensors.torch import save_file
 import ggufsmith
 from ggufsmith.cli.main import convert_lora_to_gguf, main
 from ggufsmith.errors import SourceError, UnsupportedError, UsageError
-from support import llama, matching, tiny
+from support import encoders, llama, matching, tiny
+from support.adapters import trained
 from support.folders import change_json, copied
 from support.mtp import with_mtp
 
@@ -49,16 +49,6 @@ REFUSED = {
     "attn_q_b": ("deepseek_v3", {}, {"target_modules": ["q_b_proj", "o_proj"]}),
     "changes output.weight": ("deepseek_v3", {}, {"target_modules": ["lm_head"]}),
 }
-
-
-def trained(model, folder, **options):
-    settings = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj"], **options})
-    adapted, random = peft.get_peft_model(model, settings), torch.Generator().manual_seed(2)
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.03 * torch.randn(parameter.shape, generator=random)
-    adapted.save_pretrained(folder)
-    return adapted.eval()
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +111,50 @@ def test_some_experts_with_factors_of_their_own(fused, tmp_path):
     whole = matching.to_f32(base, tmp_path, fuse_gate_up_exps=fused)
     assert matching.worst_error(whole, merged, "--lora", result.path) < 1e-9
     assert matching.worst_error(whole, merged) > 1e-6
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "aborts"),
+    [
+        ("glm4", {"target_modules": ["o_proj"]}, True),
+        ("glm4_moe", {"target_modules": ".*shared_experts.down_proj"}, True),
+        ("glm4_moe", {"target_parameters": STACKS}, False),
+    ],
+)
+def test_warns_where_only_the_newer_build_runs_the_adapter(family, options, aborts, tmp_path):
+    base = tiny.checkpoint(family)
+    adapted = trained(tiny.load(base), tmp_path / "adapter", **options)
+    result = ggufsmith.convert_lora(tmp_path / "adapter", base=base)
+    assert any("newer than build 9222" in note for note in result.notes) == aborts
+    path = matching.to_f32(base, tmp_path)
+    assert matching.worst_error(path, adapted, "--lora", result.path, newer=aborts) < 1e-9
+    if aborts:
+        with pytest.raises(AssertionError, match="GGML_ASSERT"):
+            llama.logits(path, llama.TEXT, "--lora", result.path)
+
+
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "RobertaModel"])
+def test_an_encoders_adapter_gives_pefts_vectors(name, tmp_path):
+    """sentence-transformers trains the bare model, whether or not the checkpoint has a head."""
+    live = encoders.model(name)
+    base = encoders.save(live, tmp_path / "base")
+    adapted = trained(live.base_model, tmp_path / "adapter", **LINEAR)
+    path = ggufsmith.convert_lora(tmp_path / "adapter", base=base).path
+    plain = matching.to_f32(base, tmp_path)
+    ids, vectors = encoders.embed(plain, encoders.TEXT, "--lora", path)
+    expected = encoders.run(adapted, ids).last_hidden_state
+    merged = matching.to_f32(base, tmp_path, "merged.gguf", lora=tmp_path / "adapter")
+    for found in vectors, encoders.embed(merged)[1]:
+        assert (
+            encoders.error(found, expected) < 2e-6 < 1e-4 < encoders.error(encoders.embed(plain)[1], expected)
+        )
+
+
+def test_quantize_does_not_split_an_adapter(adapter, tmp_path):
+    path = ggufsmith.convert_lora(adapter, tmp_path / "lora.gguf").path
+    with pytest.raises(UsageError, match="only the first file"):
+        ggufsmith.quantize_file(path, tmp_path / "split.gguf", "f16", split_max_tensors=2)
+    assert list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize("cause", REFUSED)

@@ -88,11 +88,11 @@ def save(live, folder, *, pooling=None, dense=(), tokenizer=None):
     return folder
 
 
-def embed(path, text=TEXT, *, newer=False):
+def embed(path, text=TEXT, *options, newer=False):
     """The text's ids, and its vector or each token's, in one row."""
     with tempfile.TemporaryDirectory() as folder:
         saving = ("--embedding", "--save-logits", "--logits-output-dir", folder)
-        done = llama.run("llama-debug", "-m", path, "-p", text, *_OPTIONS, *saving, newer=newer)
+        done = llama.run("llama-debug", "-m", path, "-p", text, *_OPTIONS, *options, *saving, newer=newer)
         assert done.returncode == 0, done.stderr[-3000:]
         (ids,), (vectors,) = (Path(folder).glob(f"*-{name}.bin") for name in ("tokens", "embeddings"))
         return np.fromfile(ids, np.int32).tolist(), np.fromfile(vectors, np.float32).astype(np.float64)

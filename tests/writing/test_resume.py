@@ -1,4 +1,5 @@
 import errno
+import functools
 import os
 import random
 import shutil
@@ -17,7 +18,9 @@ from ggufsmith.planning import planner
 from ggufsmith.planning.work import Target
 from ggufsmith.source.local import LocalFile
 from ggufsmith.writing import partial
-from support import dying, tiny
+from support import dying, tiny, vision
+from support.adapters import trained
+from support.mtp import with_mtp
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +92,27 @@ def test_a_kill_among_the_last_renames_costs_no_work(rename, tmp_path):
     result = ggufsmith.convert(source, path, **options)
     assert contents(path.parent) == contents(tmp_path / "clean")
     assert result.resumed_bytes == sum(tensor.size for tensor in result.tensors)
+
+
+@pytest.mark.parametrize("kind", ["projector", "draft", "adapter"])
+def test_companions_and_adapters_resume_to_the_same_bytes(kind, tmp_path, monkeypatch):
+    if kind == "adapter":
+        trained(tiny.load(tiny.checkpoint("llama")), tmp_path / "adapter", target_modules="all-linear")
+        write = functools.partial(ggufsmith.convert_lora, tmp_path / "adapter")
+    else:
+        source = with_mtp("qwen3_5_text", tmp_path)[0] if kind == "draft" else vision.checkpoint("qwen3_vl")
+        write = functools.partial(ggufsmith.convert, source, outtype="q8_0", companions=True)
+    clean = write(tmp_path / "clean" / "m.gguf")
+    assert clean.files[-1].kind == kind
+    # Each tensor takes a write, so the disk fills once in the first file and once in the last.
+    for writes in len(clean.tensors) // 3, len(clean.tensors) - 4:
+        path = tmp_path / str(writes) / "m.gguf"
+        with monkeypatch.context() as patch, pytest.raises(ggufsmith.OutputError):
+            fill_the_disk_after(patch, writes)
+            write(path, threads=1)
+        assert not list(path.parent.glob("*.gguf"))
+        assert write(path).resumed_bytes > 0
+        assert contents(path.parent) == contents(tmp_path / "clean")
 
 
 def test_an_earlier_file_is_not_taken_for_the_killed_runs(tmp_path):

@@ -11,7 +11,7 @@ from ggufsmith.source.elements import row_count
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
 
-_OUTER = re.compile(r"(?:model\.|transformer\.|language_model\.|text_model\.)*")
+_OUTER = re.compile(r"(?:(?:model|transformer|language_model|text_model|(?:distil|nomic_)?bert|roberta)\.)*")
 _USUAL_NAME = dict(zip(PROJECTIONS + NUMBERED_EXPERTS, PROJECTIONS * 2, strict=True))
 _ONE_EXPERT = re.compile(rf"(.*\.experts)\.(\d{{1,9}})\.({'|'.join(_USUAL_NAME)})\.weight")
 

@@ -23,6 +23,7 @@ from ggufsmith.source.lora.tracing import Patches
 from ggufsmith.source.stored import Stored
 
 _LAYER = re.compile(r"\.(\d{1,9})\.")
+_POOLER = re.compile(r"\bpooler\.dense\.")
 _NARROWING = ("layers_to_transform", "exclude_modules")
 
 
@@ -96,6 +97,9 @@ def patches_of(
             f"left out {left} tensors for the vision or audio tower, which llama.cpp cannot adapt. "
             "Answers about images will differ from PEFT's, unless you merge the adapter with --lora"
         )
+    # "all-linear" gives an encoder's pooler factors too, though its vectors do not pass through that.
+    if not any(map(_POOLER.search, shapes)):
+        own = {name: tensor for name, tensor in own.items() if not _POOLER.search(name)}
     base = Base({name: _Zeros(shape) for name, shape in shapes.items()})
     changes = changes_of(replace(adapter, tensors=own), base.sides, model_type)
     _refuse_whole_tensors(adapter, changes, base)
