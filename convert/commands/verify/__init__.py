@@ -1,6 +1,7 @@
 """Is a GGUF file still its source?"""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -170,7 +171,16 @@ def load_like(opened: GgufFile, source: Any, reading: SourceOptions, ctx: Contex
             f"The source splits text in a way that we do not recognise, so the file's pre-tokenizer "
             f"{stated_pre!r} is taken on trust. --logits compares the token ids of a prompt."
         )
-    return _trimmed_like(opened, model), loading.notes
+    return _trimmed_like(opened, _named_like(opened, model)), loading.notes
+
+
+def _named_like(opened: GgufFile, model: Model) -> Model:
+    """llama.cpp's converter calls Mistral Small 3.1 a mistral3, which is a llama unless its queries grow."""
+    is_wrapped = model.checkpoint and model.checkpoint.config.get("model_type") == "mistral3"
+    if not (is_wrapped and (opened.architecture, model.architecture) == ("mistral3", "llama")):
+        return model
+    metadata = {re.sub(r"^llama\.", "mistral3.", key): value for key, value in model.metadata.items()}
+    return replace(model, architecture="mistral3", metadata=metadata)
 
 
 def _trimmed_like(opened: GgufFile, model: Model) -> Model:

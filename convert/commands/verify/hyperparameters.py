@@ -17,6 +17,7 @@ _DEFAULTS: dict[str, Any] = {
     "attention.max_alibi_bias": 0.0,
     "attention.scale": 0.0,
     "attention.sliding_window": 0,
+    "attention.temperature_scale": 0.0,
     "attn_logit_softcapping": 0.0,
     "embedding_scale": 0.0,
     "expert_count": 0,

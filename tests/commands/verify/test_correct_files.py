@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import save_file
 
 import ggufsmith
+from ggufsmith.gguf_io.header import read_header
 from ggufsmith.gguf_io.imatrix_files import write_imatrix
 from ggufsmith.quant.recipes.files import BUILTIN
-from support import damage, llama, tiny
+from support import damage, llama, tiny, vision
 from support.converted import converted, tensors_in, without_padding
 
 # The relative error of Gaussian weights under each recipe's narrowest type, with room to spare.
@@ -154,6 +155,20 @@ def test_what_llama_cpps_converter_spells_differently_passes(tmp_path):
 
     # It also drops the rows that only pad Gemma 3's embedding.
     assert_passes(without_padding("llama", tmp_path / "trimmed.gguf"), source, logits=True)
+
+
+def test_mistral_small_passes_under_the_name_that_llama_cpps_converter_gives_it(tmp_path):
+    source = vision.checkpoint("mistral3")
+    path = ggufsmith.convert(source, tmp_path / "ours", "f32").path
+    own = {key: value for key, value in read_header(path).metadata.items() if key.startswith("llama.")}
+    keys = dict.fromkeys(own) | {key.replace("llama", "mistral3"): value for key, value in own.items()}
+    keys["general.architecture"] = "mistral3"
+    theirs = damage.rewritten(path, tmp_path / "theirs", keys)
+    assert_passes(theirs, source)
+    assert llama.logit_errors(llama.logits(theirs)[1], llama.logits(path)[1]).max() < 1e-9
+    growing = damage.rewritten(theirs, tmp_path / "growing", {"mistral3.attention.temperature_scale": 0.1})
+    [problem] = ggufsmith.verify(growing, source).problems
+    assert "temperature_scale" in problem
 
 
 def test_a_ranks_file_must_hold_that_ranks_share(tmp_path):
