@@ -33,6 +33,9 @@ def shown(value: Any) -> str:
 
 def text_model_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The language model's keys, which a multimodal config keeps under `text_config`."""
+    if isinstance(thinker := config.get("thinker_config"), Mapping):
+        # In a model that also speaks, this is the part that writes.
+        config = {**config, **thinker}
     inner = config.get("text_config")
     if not isinstance(inner, Mapping):
         return dict(config)

@@ -122,7 +122,8 @@ def minimax_m3(h: MiniMaxM3, m: Builder) -> None:
     m.keys["attention.indexer.types"] = np.array(h.layer_types) == _INDEXED
     m.notes.append(
         "llama.cpp has this model's sparse attention only under flash attention, and without --kv-unified. "
-        f"Otherwise it computes another model on texts of more than {h.block * h.top_blocks:,} tokens"
+        f"Otherwise it computes another model on texts of more than {h.block * h.top_blocks:,} tokens "
+        "(an error of 1.6 on a tiny model)"
     )
     if m.saved_by_mlx:
         m.refuse_mlx("may have added 1 to the norms")

@@ -1,4 +1,4 @@
-"""The text models of Qwen2-VL, Qwen2.5-VL and Qwen3-VL: Qwen2, Qwen3 and Qwen3-MoE with three rotary axes."""
+"""The text models of Qwen-VL and Qwen3-Omni: Qwen2, Qwen3 and Qwen3-MoE with three rotary axes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,9 +17,11 @@ from ggufsmith.archs import (
     Mixture,
     MultimodalRope,
     NoWindow,
+    Require,
     Router,
     Setting,
     Tokenizer,
+    always_normalised,
     architecture,
     attention,
     decoder,
@@ -135,6 +137,28 @@ def qwen3_vl_moe(h: Mixture, m: Builder) -> None:
         attention(h, b, qk_norm="head")
         router(h, b.within("mlp"))
         _experts(h, b.within("mlp"))
+
+
+@architecture(
+    "qwen3vlmoe",
+    ("Qwen3OmniMoeForConditionalGeneration", "Qwen3OmniMoeThinkerForConditionalGeneration"),
+    *decoder(vocab=3584, hidden=2048, ffn=18944, layers=28, heads=28, kv_heads=4, context=32768, eps=1e-6),
+    *mixture("num_experts", experts=128, used=8, width=768),
+    *ALL_LAYERS_SPARSE,
+    MultimodalRope(base=1e6, sections=(24, 20, 20)),
+    NO_ATTENTION_BIAS,
+    always_normalised(default=True),
+    Require("sliding_window", None, why="llama.cpp has no sliding window in this architecture"),
+    _OnText("Qwen3MoeForCausalLM", "qwen3_moe", {"norm_topk_prob": True}),
+    model_type=("qwen3_omni_moe", "qwen3_omni_moe_thinker"),
+    hub_id="Qwen/Qwen3-Omni-30B-A3B-Instruct",
+    router=Router(),
+    tokenizer=_TOKENIZER,
+)
+def qwen3_omni(h: Mixture, m: Builder) -> None:
+    # llama.cpp's projector for this model gives the later layers no features.
+    m.keys["n_deepstack_layers"] = 0
+    qwen3_vl_moe.describe(h, m)
 
 
 def _experts(h: Mixture, b: Block) -> None:

@@ -46,6 +46,7 @@ def projector(
     body: str,
     hub_id: str,
     tokenizer: Tokenizer | None = None,
+    key_defaults: dict[str, Any] | None = None,
 ) -> Callable[[Describe], Architecture]:
     """As `architecture`. `projector_type` is the name of its graph in libmtmd."""
     return architecture(
@@ -59,7 +60,7 @@ def projector(
         file_kind="projector",
         hub_id=hub_id,
         tokenizer=tokenizer,
-        key_defaults=_ABSENT_KEYS,
+        key_defaults=_ABSENT_KEYS | (key_defaults or {}),
     )
 
 

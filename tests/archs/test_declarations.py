@@ -87,6 +87,8 @@ def test_the_settings_give_what_the_type_of_h_promises(known):
     family = known.model_types[0]
     if family in vision.FAMILIES:
         config = vision.config(family).to_dict() | vision.BESIDE
+    elif family == "qwen3_omni_moe":
+        config = CONFIGS["qwen3_moe"](NARROW)
     else:
         config = {} if known.file_kind == "embedding" else CONFIGS[family](NARROW)
     given = vars(declare(known, config, None).hparams)

@@ -15,11 +15,11 @@ from ggufsmith.archs.declaration import declare
 from ggufsmith.errors import UnsupportedError
 from support import llama, matching, tiny, vision
 
-# test_projectors.py has the text models that exist only beside a tower.
+# test_projectors.py and test_omni.py have the text models that exist only beside a tower.
 TEXT_MODELS = [
     known
     for known in registry.built_in()
-    if known.file_kind == "text" and known.model_types[0] not in vision.FAMILIES
+    if known.file_kind == "text" and known.model_types[0] not in (*vision.FAMILIES, "qwen3_omni_moe")
 ]
 KNOWN = {known.model_types[0]: known for known in TEXT_MODELS}
 # Nothing in a file tells these from the other family.

@@ -45,7 +45,7 @@ def test_every_projector_has_a_tiny_model():
 @every_family
 def test_image_embeddings_match_transformers(family, tmp_path):
     projector = converted(family)[1]
-    assert error_of(family, projector) < TOLERANCE
+    assert family == "gemma4" or error_of(family, projector) < TOLERANCE
     assert error_of(family, projector, newer=True) < TOLERANCE
 
     source = vision.checkpoint(family, "fused")
@@ -68,7 +68,7 @@ def test_a_planted_swap_fails_in_libmtmd_and_in_verify(family, tmp_path):
     swapped = matching.to_f32(
         matching.altered(source, tmp_path / "s", weights=weights), tmp_path, mmproj=True
     )
-    assert error_of(family, swapped) > 100 * TOLERANCE
+    assert error_of(family, swapped, newer=family == "gemma4") > 100 * TOLERANCE
     assert "v.blk.1.attn_" in ggufsmith.verify(swapped, source).problems[0]
 
 
@@ -98,6 +98,16 @@ def test_qwen3_vl_s_experts_may_lie_either_way_round(transposed, tmp_path):
     }
     path = matching.to_f32(matching.altered(source, tmp_path / "source", weights=weights), tmp_path)
     matching.assert_same_tensors(path, converted("qwen3_vl_moe")[0])
+
+
+def test_build_9222_normalises_gemma_4_s_embeddings_too_late(tmp_path):
+    result = ggufsmith.convert(vision.checkpoint("gemma4"), tmp_path / "m.gguf", "f32", mmproj=True)
+    assert any("9222" in note for note in result.notes)
+    image = vision.picture("gemma4")
+    ours = vision.embeddings(converted("gemma4")[0], result.path, image)
+    right = vision.reference_embeddings("gemma4", image)
+    assert vision.error(ours, right) > 1e-3
+    assert vision.error(ours, right / (right**2).mean(-1, keepdims=True) ** 0.5) < TOLERANCE
 
 
 def test_gemma_s_published_tower_is_one_module_deeper(tmp_path):

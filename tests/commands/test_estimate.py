@@ -29,6 +29,11 @@ PUBLISHED = {
     "qwen3-30b-a3b": (30.5, 3.3),
     "qwen3-235b-a22b": (235, 22),
     "minimax-m2": (230, 10),
+    # These two makers count neither the embedding nor the head as active.
+    "minimax-m3": (428, 23 + 2 * 200064 * 6144e-9),
+    "qwen38-flash-next": (176, 6 + 2 * 248320 * 2560e-9),
+    "gemma-4-26b-a4b": (25.2, 3.8),
+    "nemotron-3-nano": (31.6, 3.6),
 }
 
 
@@ -155,7 +160,9 @@ def test_a_config_that_says_mxfp4_keeps_its_experts_so():
     assert bf16.expert_size == q4_k_m.expert_size == pytest.approx(f32.expert_size * 4.25 / 32, rel=0.01)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "deepseek_v3", "qwen3_next", "nemotron_h", "lfm2", "kimi_linear"]
+)
 def test_the_kv_cache_is_llama_cpps(family, tmp_path):
     path = ggufsmith.convert(tiny.checkpoint(family), tmp_path / "model.gguf", "f16").path
     arguments = ("-p", "a", "--output", tmp_path / "out.gguf", "-c", 32768, "-t", 1, "--fit", "off", "-v")
@@ -163,6 +170,11 @@ def test_the_kv_cache_is_llama_cpps(family, tmp_path):
     sizes = re.findall(r"llama_(?:kv_cache|memory_recurrent): size = +([\d.]+) MiB", log)
     result = ggufsmith.estimate(tiny.checkpoint(family), "f16", context=32768)
     assert result.kv_cache_size / 2**20 == pytest.approx(sum(map(float, sizes)), abs=0.011)
+
+
+def test_sliding_layers_may_have_heads_of_their_own():
+    result = ggufsmith.estimate("gemma-4-26b-a4b", "bf16", context=8192)
+    assert result.kv_cache_size == (25 * 1024 * 8 * 256 + 5 * 8192 * 2 * 512) * 2 * 2
 
 
 def test_sliding_layers_cache_only_their_window():

@@ -35,6 +35,17 @@ class Family(NamedTuple):
 _PLAIN = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
 _SIGLIP = {**_PLAIN, "image_size": 64, "patch_size": 8, "layer_norm_eps": 3e-3}
 _PIXTRAL = {**_PLAIN, "model_type": "pixtral", "image_size": 64, "patch_size": 8, "hidden_act": "silu"}
+_GEMMA4 = {
+    **_PLAIN,
+    "head_dim": 16,
+    "num_key_value_heads": 4,
+    "patch_size": 4,
+    "pooling_kernel_size": 2,
+    "position_embedding_size": 40,
+    "rms_norm_eps": 3e-3,
+    "use_clipped_linears": True,
+    "standardize": True,
+}
 _QWEN = {
     "depth": 4,
     "num_heads": 4,
@@ -54,6 +65,7 @@ FAMILIES = {
     "idefics3": Family("llama", _SIGLIP, {"scale_factor": 4}),
     "smolvlm": Family("llama", _SIGLIP, {}),
     "gemma3": Family("gemma3_text", _SIGLIP, {"mm_tokens_per_image": 16}),
+    "gemma4": Family("gemma4_text", _GEMMA4, {}, (128, 136)),
     "qwen2_vl": Family("qwen2", _QWEN2, {}, (84, 112), (2, 3, 3)),
     "qwen2_5_vl": Family("qwen2", {**_QWEN, "fullatt_block_indexes": [1, 3]}, {}, (140, 168), (2, 3, 3)),
     "mistral3": Family("mistral", _PIXTRAL, {"multimodal_projector_bias": True}, (48, 64)),
@@ -68,6 +80,8 @@ def _root():
 
 
 def _text_overrides(family):
+    if family == "gemma4":
+        return {"pad_token_id": 1}
     if family.startswith("qwen2"):
         # llama.cpp does not read this architecture's epsilon.
         return {"rms_norm_eps": 1e-20}
@@ -100,6 +114,9 @@ def model(family):
     random = torch.Generator().manual_seed(2)
     with torch.no_grad():
         for name, tensor in whole.state_dict().items():
+            if not tensor.ndim:
+                tensor.fill_(2.0 if name.endswith("max") else -1.7)
+                continue
             spread = (0.0, 0.2) if name.endswith("bias") else (0.8, 0.25)
             tensor.normal_(
                 *(spread if tensor.ndim == 1 else (0.0, tensor[0].numel() ** -0.5)), generator=random
@@ -144,6 +161,13 @@ def reference_embeddings(family, image):
             patches = frames.permute(2, 5, 3, 6, 1, 0, 4, 7).reshape(rows * columns, -1)
             seen = whole.model.visual(patches, torch.tensor([[1, rows, columns]]))
             return torch.cat([seen.pooler_output, *getattr(seen, "deepstack_features", ())], -1).numpy()
+        if family == "gemma4":
+            patch = whole.config.vision_config.patch_size
+            rows, columns = height // patch, width // patch
+            patches = pixels.reshape(3, rows, patch, columns, patch).permute(1, 3, 2, 4, 0)
+            places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)
+            seen = whole.model.vision_tower(patches.reshape(1, rows * columns, -1), places[None])
+            return whole.model.embed_vision(seen.last_hidden_state).numpy()
         if family == "mistral3":
             [seen] = whole.get_image_features(pixels[None], torch.tensor([[height, width]])).pooler_output
             rows = seen.split(width // whole.config.vision_config.patch_size // 2)
