@@ -59,7 +59,9 @@ from ggufsmith.archs.parts.fields import (
     vocabulary_rows,
 )
 from ggufsmith.archs.parts.hybrids import MixedLayers
+from ggufsmith.archs.parts.hyper_connections import HYPER_FIELDS, hyper_connections
 from ggufsmith.archs.parts.indexer import Indexed, indexer, indexer_fields
+from ggufsmith.archs.parts.kimi_delta import kimi_delta_attention
 from ggufsmith.archs.parts.layer_kinds import DenseLayers, LayerKinds
 from ggufsmith.archs.parts.mamba import Mamba, mamba_fields, mamba_mixer
 from ggufsmith.archs.parts.mla import Mla, mla_attention, mla_fields, mla_keys
@@ -102,6 +104,7 @@ __all__ = [
     "EVEN_HEADS",
     "HEADS_FILL_HIDDEN",
     "HYBRID_FIELDS",
+    "HYPER_FIELDS",
     "MLP_BIAS",
     "NEVER_NORMALISED",
     "NGRAM_FIELDS",
@@ -173,8 +176,10 @@ __all__ = [
     "hybrid_attention",
     "hybrid_keys",
     "hybrid_norm",
+    "hyper_connections",
     "indexer",
     "indexer_fields",
+    "kimi_delta_attention",
     "kinds",
     "label_count",
     "mamba_fields",

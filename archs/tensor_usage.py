@@ -50,6 +50,11 @@ class TensorUsage:
                 bodies = sorted(bodies + self._nestings, key=len, reverse=True)
             self._stored_body = next((p for p in bodies if any(root.startswith(p) for root in roots)), "")
 
+    def published_under(self, prefix: str) -> None:
+        """Where the publisher puts the body, which is where it is taken to be if there is no checkpoint."""
+        if self.shapes is None:
+            self._stored_body = prefix
+
     def stored_name(self, name: str) -> str:
         if name.startswith(self._body):
             return name if self._stored_body == self._body else self._stored_body + name[len(self._body) :]

@@ -5,6 +5,8 @@ from functools import lru_cache
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
+# The experts of each token, in a layer that routes by the token's id. It alone holds integers.
+ROUTING_TABLE = "ffn_gate_tid2eid.weight"
 
 # In the order of precedence that llama-quantize gives them. Fused and latent projections count as attn_v.
 _ROLE_PATTERNS = {

@@ -37,7 +37,8 @@ class DeepseekV3(Mla, DeepseekMixture, AppendedMtp):
     interleaved: bool
 
 
-class DeepseekV32(Mla, Indexed, DeepseekMixture, AppendedMtp): ...
+class DeepseekV32(Mla, Indexed, DeepseekMixture, AppendedMtp):
+    q_rank: int
 
 
 class DeepseekV2(Mla, DeepseekMixture):

@@ -33,6 +33,7 @@ from ggufsmith.archs import (
 
 
 class GlmDsa(Mla, Indexed, DeepseekMixture, AppendedMtp):
+    q_rank: int
     indexers: tuple[str, ...]
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from ggufsmith.archs import (
     NUMBERED_EXPERTS,
     SIGMOID,
-    Block,
     Builder,
     DeepseekMixture,
     DenseLayers,
@@ -27,11 +26,11 @@ from ggufsmith.archs import (
     deepseek_mixture,
     embeddings_and_head,
     feed_forward,
+    kimi_delta_attention,
     kinds,
     mla_attention,
     mla_fields,
     mla_keys,
-    negative_exp,
     norms,
     routed_experts,
     router,
@@ -127,7 +126,7 @@ def kimi_linear(h: KimiLinear, m: Builder) -> None:
         if h.layer_types[b.index] == _FULL:
             mla_attention(h, b)
         else:
-            _delta_attention(h, b.within("self_attn"))
+            kimi_delta_attention(h, b, decay_axes=True)
         if b.index < h.dense:
             # transformers saves a dense layer under the experts' name.
             feed_forward(h, b, "block_sparse_moe" if b.has("block_sparse_moe.up_proj.weight") else "mlp")
@@ -137,23 +136,3 @@ def kimi_linear(h: KimiLinear, m: Builder) -> None:
             b["exp_probs_b.bias"] = moe.take("gate.e_score_correction_bias", h.experts)
             routed_experts(h, moe, NUMBERED_EXPERTS)
             feed_forward(h, moe, "shared_experts", width=h.expert_ffn * h.shared, tag="_shexp")
-
-
-def _delta_attention(h: KimiLinear, b: Block) -> None:
-    width = h.heads * h.state
-    if b.has("conv1d.weight"):
-        kernels = b.take("conv1d.weight", 3 * width, 1, h.kernel).split(0, width, width, width)
-    else:
-        kernels = [b.take(f"{letter}_conv1d.weight", width, 1, h.kernel) for letter in "qkv"]
-    for letter, kernel in zip("qkv", kernels, strict=True):
-        b[f"attn_{letter}"] = b.take(f"{letter}_proj.weight", width, h.hidden)
-        b.put(f"ssm_conv1d_{letter}", kernel, f32=True)
-    forget = b.within("forget_gate") if b.has("forget_gate.A_log") else b
-    for letter, gate in ("f", forget), ("g", b):
-        b[f"ssm_{letter}_a"] = gate.take(f"{letter}_a_proj.weight", h.state, h.hidden)
-        b[f"ssm_{letter}_b"] = gate.take(f"{letter}_b_proj.weight", width, h.state)
-    b.put("ssm_a", negative_exp(forget.take("A_log", 1, 1, h.heads, 1).reshape(h.heads, 1)), suffix="")
-    b["ssm_dt.bias"] = forget.take("dt_bias", width)
-    b["ssm_beta"] = b.take("b_proj.weight", h.heads, h.hidden)
-    b["ssm_norm"] = b.take("o_norm.weight", h.state)
-    b["attn_output"] = b.take("o_proj.weight", h.hidden, width)

@@ -24,13 +24,14 @@ def embeddings_and_head(
     adjust_norm: Adjust = unchanged,
     repeat_head: bool = False,
     engine_ties: bool = True,
+    head_name: str = "lm_head.weight",
 ) -> None:
     """The tensors outside the layers.
 
     With `repeat_head`, a tied head is written out a second time, for a llama.cpp graph that cannot tie it.
     `engine_ties=False` is the first release's way to say so.
     """
-    head = "lm_head.weight" if m.has("lm_head.weight") else None
+    head = head_name if m.has(head_name) else None
     if head and h.tied and not m.has(embedding):
         # Saving keeps one name of a shared tensor, and it may be either.
         embedding, head = head, None
@@ -41,7 +42,7 @@ def embeddings_and_head(
     if norm:
         m["output_norm"] = adjust_norm(m.take(norm, h.hidden))
     if head or not h.tied:
-        m["output"] = m.take(head or "lm_head.weight", h.vocab, h.hidden)
+        m["output"] = m.take(head_name, h.vocab, h.hidden)
     elif repeat_head or not engine_ties:
         m["output"] = table
     if head and h.tied:

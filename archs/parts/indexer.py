@@ -14,7 +14,7 @@ from ggufsmith.archs.settings import Field, Rule, Setting
 class Indexed(Decoder, Protocol):
     """What `indexer_fields` adds."""
 
-    q_rank: Any
+    q_rank: int
     index_heads: int
     index_dim: int
     index_top: int

@@ -107,6 +107,10 @@ class Recorder(Listener):
                 heard.append((tensor, inputs, along_rows))
         return inputs
 
+    def groups(self, parameter: str, inputs: Any) -> None:
+        for tensor in filter(self._wiring.is_per_head, self._wiring.tensors_of(parameter)):
+            self._found += [(Matrices((tensor,), group), rows) for group, rows in enumerate(inputs.detach())]
+
     def attention(self, queries: Any, attend: Callable[[Any], Any]) -> None:
         """Latent attention: llama.cpp takes a key matrix to the queries, a value matrix to mixed latents."""
         batch, heads, tokens, _ = queries.shape

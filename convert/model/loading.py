@@ -25,6 +25,7 @@ from ggufsmith.model.build_needs import build_notes
 from ggufsmith.model.file_kinds import kind_of
 from ggufsmith.model.image_settings import with_image_settings
 from ggufsmith.quant.recipes.applying import is_protected
+from ggufsmith.quant.tensor_names import ROUTING_TABLE
 from ggufsmith.source.checkpoint import Checkpoint, SourceOptions, open_checkpoint
 from ggufsmith.source.raw import read_many
 from ggufsmith.source.stored import Stored
@@ -80,6 +81,7 @@ class Model:
         types = {}
         for name, view in self.tensors.items():
             stored = getattr(self.stored.get(name), "type", "f32") if self.declared is None else "f32"
+            stored = "i32" if self.declared and name.endswith(ROUTING_TABLE) else stored
             integers = re.fullmatch(r"i\d+", stored)
             if integers or name in declared or is_protected(name, view.shape, self.architecture):
                 types[name] = stored

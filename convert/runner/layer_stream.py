@@ -214,7 +214,8 @@ class LayerStream:
             result = type(part).forward(part, *args, **kwargs)
             if isinstance(result, tuple):
                 # Attention weights are large, and no layer uses them.
-                result = tuple(None if getattr(item, "ndim", 0) == 4 else item for item in result)
+                largest = max(filter(torch.is_tensor, result), key=torch.numel)
+                result = tuple(None if item is largest and item.ndim == 4 else item for item in result)
             finished[part] = self.shelf.keep(result)
         return finished[part]
 

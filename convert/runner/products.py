@@ -28,6 +28,9 @@ class Listener:
     def outputs(self, parameter: str, inputs: Any, outputs: Any) -> None:
         """The product, with its bias."""
 
+    def groups(self, parameter: str, inputs: Any) -> None:
+        """Each of a parameter's matrices multiplies its own of these inputs, [groups, tokens, columns]."""
+
     def attention(self, queries: Any, attend: Callable[[Any], Any]) -> None:
         """`attend` mixes other values, [batch, heads, tokens, width], as this attention mixes its own."""
 
@@ -107,6 +110,8 @@ class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return self._product(args[0], args[1].T, args[2] if len(args) > 2 else kwargs.get("bias"))
         elif function in _MATMULS and self._is_weight(args[1]):
             return self._product(args[0], args[1], None)
+        elif function is torch.bmm and (name := self._names.get(args[1].untyped_storage().data_ptr())):
+            self._listener.groups(name, args[0])
         elif function is torch.addmm and not kwargs and self._is_weight(args[2]):
             return self._product(args[1], args[2], args[0])
         return function(*args, **kwargs)

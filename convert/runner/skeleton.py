@@ -19,6 +19,7 @@ from ggufsmith.archs.view_inversion import invert
 from ggufsmith.errors import UnsupportedError, UsageError, WeightError, reported_as
 from ggufsmith.model.loading import Model, declared_model
 from ggufsmith.quant.tensor_names import HEAD
+from ggufsmith.runner.generators import text_generator
 from ggufsmith.runner.products import Multiply, multiply
 from ggufsmith.runner.text import quietly
 from ggufsmith.source import view_reading
@@ -153,7 +154,7 @@ def _config(declared: Declared, stated: Mapping[str, Any]) -> Any:
         model_type = stated.get("model_type", model_type)
     kind = known.config_class if known else transformers.CONFIG_MAPPING[model_type]
     values = {key: _typed_like(getattr(kind, key, None), value) for key, value in values.items()}
-    return kind.from_dict(values | {"model_type": kind.model_type}).get_text_config()
+    return kind.from_dict(values | {"model_type": kind.model_type})
 
 
 def _typed_like(default: Any, value: Any) -> Any:
@@ -168,7 +169,7 @@ def _typed_like(default: Any, value: Any) -> Any:
 def _empty_model(declared: Declared, stated: Mapping[str, Any], device: Any) -> Any:
     about = f"transformers {transformers.__version__} cannot build this model"
     with reported_as(UnsupportedError, Exception, about=about), quietly(), torch.device("meta"):
-        module = transformers.AutoModelForCausalLM.from_config(
+        module = text_generator(
             _config(declared, stated),
             dtype=torch.float32,
             experts_implementation="eager",

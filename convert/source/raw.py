@@ -69,6 +69,17 @@ class Widened(Stored):
         return self.inner.spans(start, stop)
 
 
+class Indices(Widened):
+    """Whole numbers that a file holds as i32."""
+
+    @property
+    def native(self) -> str:
+        return "i32"
+
+    def read_blocks(self, start: int, stop: int, scratch: Scratch) -> NDArray[np.uint8]:
+        return self.read(start, stop, scratch).astype("<i4").view(np.uint8)
+
+
 class Whole:
     """A tensor that every tile of another needs a part of, so it is read once and kept for a while."""
 

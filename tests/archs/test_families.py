@@ -6,13 +6,14 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 import ggufsmith
 from ggufsmith.archs import registry, view_inversion
 from ggufsmith.archs.config import Config, Hparams
 from ggufsmith.archs.declaration import declare
 from ggufsmith.errors import UnsupportedError
+from ggufsmith.runner.generators import text_generator
 from support import llama, matching, tiny, vision
 
 # test_projectors.py and test_omni.py have the text models that exist only beside a tower.
@@ -82,9 +83,7 @@ def test_defaults_are_those_of_transformers(family):
 def test_declares_a_model_on_the_meta_device(family):
     config = tiny.config(family)
     with torch.device("meta"):
-        shapes = {
-            name: tuple(t.shape) for name, t in AutoModelForCausalLM.from_config(config).state_dict().items()
-        }
+        shapes = {name: tuple(t.shape) for name, t in text_generator(config).state_dict().items()}
     declared = pickle.loads(pickle.dumps(declare(KNOWN[family], config.to_dict(), shapes)))
     shapes = {name: shape for name, shape in shapes.items() if name not in declared.constants}
     assert set(view_inversion.invert(declared.tensors)) == set(shapes)

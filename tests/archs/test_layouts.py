@@ -133,7 +133,8 @@ def test_vision_tower_is_dropped_with_a_note(family, wrapper, vision, layout, tm
 
 
 @pytest.mark.parametrize(
-    "family", ["glm4_moe", "glm_moe_dsa", "deepseek_v32", "hy_v3", "qwen3_5_text", "qwen3_5_moe_text"]
+    "family",
+    ["glm4_moe", "glm_moe_dsa", "glm5_next", "deepseek_v32", "hy_v3", "qwen3_5_text", "qwen3_5_moe_text"],
 )
 def test_mtp_layer_is_kept_unless_unwanted(family, tmp_path):
     source, added = with_mtp(family, tmp_path)

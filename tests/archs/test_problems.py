@@ -132,6 +132,8 @@ def test_odd_config_values_raise_only_our_errors(family):
         config["rope_scaling"] = {"type": "su", "factor": 2, "long_factor": [2] * 6, "short_factor": [1] * 6}
     if family in ("glm_moe_dsa", "mimo_v2_flash"):
         config["rope_scaling"] = {"rope_type": "default"}
+    if family == "deepseek_v4":
+        config["rope_scaling"] = yarn(beta_fast=32, attention_factor=1)
     if family == "mimo_v2_flash":
         config["partial_rotary_factor"] = 0.5
     shapes, before = shapes_of(config), copy.deepcopy(config)

@@ -57,8 +57,8 @@ def surveyed_costs(model, ids, folder):
 def unreached(family, folder):
     model = load_model(tiny.checkpoint(family))
     found = surveyed_costs(model, np.random.default_rng(0).integers(3, 250, (1, 16)), folder)
-    # Latent attention's per-head matrices are not products in transformers, and an indexer only selects.
-    unmeasured = ("attn_k_b", "attn_v_b", "indexer", "per_layer_token_embd")
+    # Matrices for each head or group are not plain products in transformers, and an indexer only selects.
+    unmeasured = ("attn_k_b", "attn_v_b", "attn_output_a", "indexer", "per_layer_token_embd")
     matrices = model.tensors.keys() - model.protected_types()
     assert found.keys() == {name for name in matrices if not any(part in name for part in unmeasured)}
     return {name for name, cost in found.items() if not 0 < cost < np.inf}

@@ -22,7 +22,13 @@ from support.stacks import write_importance
 # Total and active parameters in billions, as their makers state them.
 PUBLISHED = {
     "dsv3": (671, 37),
+    "dsv32": (671, 37),
+    "dsv4-flash": (284, 13),
     "glm51": (744, 40),
+    "glm52": (744, 40),
+    "glm53-flash": (320, 18),
+    "hy3": (295, 21),
+    "mimo-v2-flash": (309, 15),
     "qwen3-32b": (32.8, 32.8),
     "llama-70b": (70.6, 70.6),
     "dbrx": (132, 36),
@@ -46,7 +52,9 @@ def shapes(result, tp, ep=1):
 def test_catalogue_entries_add_up(entry):
     result = ggufsmith.estimate(entry.name, "bf16")
     total, active = PUBLISHED[entry.name]
-    assert result.parameters == pytest.approx(total * 1e9, rel=0.01)
+    # This one figure counts the multi-token-prediction layer.
+    counted = result.parameters + (result.mtp_parameters if entry.name == "glm53-flash" else 0)
+    assert counted == pytest.approx(total * 1e9, rel=0.01)
     # Makers differ on whether the embedding is active.
     assert result.active_parameters == pytest.approx(active * 1e9, rel=0.12)
     assert result.origin == "catalogue" and "catalogue" in result.notes[0]

@@ -18,6 +18,8 @@ def joint_names(family):
     names = IN_A_MODULE if family.startswith("qwen") else APPENDED
     if family == "hy_v3":
         names = (*names[:-1], f"model.layers.{LAYERS}.final_layernorm")
+    if family == "glm5_next":
+        names = [name.replace("model.", "model.language_model.") for name in names]
     return [f"{name}.weight" for name in names]
 
 
@@ -30,6 +32,9 @@ def with_mtp(family, tmp_path):
         layer["embed_tokens.weight"] = weights["model.embed_tokens.weight"]
         layer["shared_head.head.weight"] = weights["lm_head.weight"]
     prefix = "mtp.layers.0" if family.startswith("qwen") else f"model.layers.{LAYERS}"
+    if family == "glm5_next":
+        prefix = f"model.language_model.layers.{LAYERS}"
+        layer = {name: value for name, value in layer.items() if not name.startswith("hc_")}
     added = {f"{prefix}.{name}": value for name, value in layer.items()}
     hidden, random = tiny.config(family).hidden_size, torch.Generator().manual_seed(3)
     joint, *norms = joint_names(family)

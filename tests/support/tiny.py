@@ -11,7 +11,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from support.tiny_configs import CONFIGS, NARROW, WIDE, decoder
+from support.tiny_configs import CONFIGS, EXPERTS, LEAST_TOWER, NARROW, WIDE, decoder
 
 FAMILIES = tuple(CONFIGS)
 CHAT_TEMPLATE = (
@@ -21,7 +21,7 @@ CHAT_TEMPLATE = (
 )
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 _WORDS = "the of and to in is that each token expert router sends three over would them knows with for model"
-_RESIDUAL_WRITERS = ("o_proj", "out_proj", "down_proj", "w2", "c_proj")
+_RESIDUAL_WRITERS = ("o_proj", "out_proj", "down_proj", "w2", "c_proj", "o_b_proj")
 _checkpoints = {}
 
 
@@ -79,17 +79,18 @@ def correct_dbrx(dbrx_config):
 def model(family, *, wide=False, **overrides):
     """A new f32 model, the same for the same arguments. With `wide`, its rows divide by 256."""
     import torch
-    from transformers import AutoModelForCausalLM
 
-    made = AutoModelForCausalLM.from_config(
-        config(family, wide=wide, **overrides), attn_implementation="eager"
-    )
+    from ggufsmith.runner.generators import text_generator
+
+    made = text_generator(config(family, wide=wide, **overrides), attn_implementation="eager")
     made.config.architectures = [type(made).__name__]
     random = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for name, tensor in made.state_dict().items():
             if tensor.is_floating_point():
                 tensor.normal_(*_distribution(name, tensor), generator=random)
+            elif name.endswith("tid2eid"):
+                tensor.copy_(torch.rand(len(tensor), EXPERTS, generator=random).topk(tensor.shape[1]).indices)
     return made.eval()
 
 
@@ -129,14 +130,18 @@ def save(live, folder, *, layout="published", dtype="f32", **options):
 def load(folder):
     """A checkpoint as transformers reads it, in f32."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+    from ggufsmith.runner.generators import without_towers
+
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
     loaded = AutoConfig.from_pretrained(folder)
     if loaded.model_type == "dbrx":
         correct_dbrx(loaded)
-    return AutoModelForCausalLM.from_pretrained(
-        folder, config=loaded, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+    if loaded.model_type == "glm5_next":
+        loaded.vision_config.update(LEAST_TOWER)
+        return without_towers(AutoModelForImageTextToText.from_pretrained(folder, config=loaded, **options))
+    return AutoModelForCausalLM.from_pretrained(folder, config=loaded, **options).eval()
 
 
 def reference_logits(live, ids):

@@ -18,6 +18,13 @@ WIDE = Sizes(hidden=256, head=64, ffn=768, expert=512, shared=1024)
 VOCAB, LAYERS, HEADS, KV_HEADS, EXPERTS, USED, CONTEXT = 352, 2, 8, 2, 12, 3, 512
 
 
+HYPER = {"hc_mult": 4, "hc_eps": 1e-3, "hc_sinkhorn_iters": 3, "swiglu_limit": 1.2}
+# For a family whose head transformers has only beside a vision tower.
+LEAST_TOWER = {"depth": 1, "num_heads": 1} | dict.fromkeys(
+    ("hidden_size", "out_hidden_size", "intermediate_size", "projection_intermediate_size"), 8
+)
+
+
 def decoder(s, **more):
     return {
         "vocab_size": VOCAB,
@@ -76,6 +83,27 @@ def indexed(s, top, **more):
     return latent(s, index_n_heads=32, index_head_dim=64, index_topk=top, **more)
 
 
+def glm5_next(s):
+    linear = {"num_heads": HEADS, "head_dim": 32, "short_conv_kernel_size": 3, "gate_lower_bound": -3.0}
+    layers = {"layer_types": ["linear_attention", "deepseek_sparse_attention"], "linear_attn_config": linear}
+    config = indexed(s, 20, **layers, **HYPER, index_kpool=4, mlp_layer_types=["dense", "sparse"])
+    del config["rope_theta"]
+    return config | {"qk_rope_head_dim": 0, "rms_norm_eps": 3e-5, "vision_config": LEAST_TOWER}
+
+
+def deepseek_v4(s):
+    """The layers that compress 128 tokens into one need a longer text, and have a test of their own."""
+    config = decoder(s, **HYPER, num_key_value_heads=1, head_dim=96, qk_rope_head_dim=16, sliding_window=12)
+    del config["intermediate_size"]
+    ranks = {"q_lora_rank": s.shared, "o_lora_rank": 3 * s.head, "o_groups": 2}
+    routing = {"n_routed_experts": EXPERTS, "num_experts_per_tok": USED, "routed_scaling_factor": 1.7}
+    layers = {"compress_ratios": [0, 4, 0], "num_hash_layers": 1, "moe_intermediate_size": s.expert}
+    indexer = {"index_n_heads": 32, "index_head_dim": 64, "index_topk": 6}
+    return (
+        config | ranks | routing | layers | indexer | {"rope_scaling": yarn(), "compress_rope_theta": 9000.0}
+    )
+
+
 def hunyuan3(s):
     routing = {"router_scaling_factor": 1.7, "route_norm": True, "moe_router_use_sigmoid": True}
     return qwen_moe(
@@ -132,6 +160,8 @@ CONFIGS = {
     "glm_moe_dsa": lambda s: latent(s, index_n_heads=4, index_head_dim=64, index_topk=256),
     "deepseek_v32": lambda s: indexed(s, 20, rope_scaling=yarn(mscale=0.8, mscale_all_dim=0.8)),
     "glm4_moe_lite": lambda s: latent(s, topk_method="noaux_tc", partial_rotary_factor=1.0),
+    "glm5_next": glm5_next,
+    "deepseek_v4": deepseek_v4,
     "hy_v3": hunyuan3,
     "mimo_v2_flash": mimo,
     "seed_oss": lambda s: decoder(s, head_dim=s.head, attention_bias=True, attention_out_bias=False),

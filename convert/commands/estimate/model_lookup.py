@@ -99,7 +99,9 @@ def _of_config(config: Mapping[str, Any], name: str, origin: str, mtp: bool, ctx
     ctx.note(_NO_VOCABULARY, *declared.notes)
     stored: dict[str, Any] = {}
     quantization = config.get("quantization_config")
-    if isinstance(quantization, Mapping) and quantization.get("quant_method") == "mxfp4":
+    if isinstance(quantization, Mapping) and (
+        quantization.get("quant_method") == "mxfp4" or config.get("expert_dtype") == "fp4"
+    ):
         experts = [
             view for name, view in declared.tensors.items() if is_routed(name) and len(view.shape) == 3
         ]

@@ -136,7 +136,7 @@ def _usual_type(opened: GgufFile) -> str:
     """The type of the file's matrices. Every file has f32 norms, so f32 counts only if it is alone."""
     sizes: Counter[str] = Counter()
     for tensor in opened.tensors.values():
-        sizes[tensor.type] += 0 if tensor.type == "f32" else tensor.nbytes
+        sizes[tensor.type] += 0 if tensor.type in ("f32", "i32") else tensor.nbytes
     commonest, size = sizes.most_common(1)[0]
     return "f32" if size == 0 else commonest if commonest in FLOAT_TYPES else "bf16"
 
@@ -144,6 +144,8 @@ def _usual_type(opened: GgufFile) -> str:
 def _type_of(view: View, tensors: Mapping[str, GgufTensor], dtype: str) -> str:
     """What was f32 in the file because rounding harms it takes `dtype` only if that changes no value."""
     held = {name: tensors[name] for name in view.sources()}
+    if any(tensor.type == "i32" for tensor in held.values()):
+        return "i32"
     if dtype == "f32" or not all(_is_delicate(name, tensor) for name, tensor in held.items()):
         return dtype
     values = view_reading.read_f32(view.reshape(1, -1), tensors)
@@ -154,7 +156,7 @@ def _type_of(view: View, tensors: Mapping[str, GgufTensor], dtype: str) -> str:
 
 
 def _is_delicate(name: str, tensor: GgufTensor) -> bool:
-    marks = ("norm", ".bias", "ffn_gate_inp", "conv1d", "shortconv.conv", "position_embd")
+    marks = ("norm", ".bias", "ffn_gate_inp", "conv1d", "shortconv.conv", "position_embd", "hc_", "_ape")
     return tensor.type == "f32" and (
         max(tensor.shape) == math.prod(tensor.shape) or any(mark in name for mark in marks)
     )
@@ -162,7 +164,7 @@ def _is_delicate(name: str, tensor: GgufTensor) -> bool:
 
 def _losses(opened: GgufFile, declared: Declared, views: Mapping[str, View], dtype: str) -> Iterator[str]:
     types = Counter(tensor.type for tensor in opened.tensors.values())
-    if quantized := sorted(set(types) - set(FLOAT_TYPES)):
+    if quantized := sorted(set(types) - {*FLOAT_TYPES, "i32"}):
         rounded = "" if dtype == "f32" else f", rounded to {dtype}"
         yield (
             f"{sum(map(types.__getitem__, quantized))} tensors are quantized ({', '.join(quantized)}). "

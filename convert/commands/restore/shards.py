@@ -62,7 +62,7 @@ def plan_shards(entries: Sequence[ShardTensor], most_bytes: int) -> list[Shard]:
 
 def _shard(name: str, entries: list[ShardTensor]) -> Shard:
     # The format allows no padding, so the wider type goes first to keep every tensor aligned.
-    entries = sorted(entries, key=lambda entry: (entry.type != "i64", entry.type != "f32"))
+    entries = sorted(entries, key=lambda entry: (entry.type != "i64", entry.type not in ("f32", "i32")))
     table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     ends = [0]
     for entry in entries:
@@ -117,7 +117,10 @@ class ShardWriter:
         for box, values in slab.read(entry.view, self._stored, scratch):
             start, stop = (formats.row_bytes(entry.type, column) for column in box[-1])
             with naming(f"{entry.view.sources()[0]} cannot be restored"):
-                codec.pack_into(values, rows[:, start:stop], entry.type)
+                if entry.type == "i32":
+                    rows[:, start:stop] = values.astype("<i4").view(np.uint8)
+                else:
+                    codec.pack_into(values, rows[:, start:stop], entry.type)
         position = offset + slab.rows[0] * row_bytes
         system.write_at(self._descriptor, rows, position)
         system.start_writeback(self._descriptor, position, rows.nbytes)

@@ -11,7 +11,7 @@ from ggufsmith.source.elements import FP8, PLAIN_FLOATS
 from ggufsmith.source.files import Files
 from ggufsmith.source.foreign_formats import FROM_FLOATS, mlx_refusal, refuse_foreign_tensors
 from ggufsmith.source.quantized.weight_parts import AGAIN, objects_in
-from ggufsmith.source.raw import Widened
+from ggufsmith.source.raw import Indices, Widened
 from ggufsmith.source.stored import Stored
 
 # For each `quant_method`, the module and the function that replace the parts of each weight with one tensor.
@@ -39,6 +39,8 @@ _ACTIVATION_SCALE = re.compile(
     r"[._](?:(?:input|output|activation)(?:_global)?_(?:scale(?:_ub)?|zero_point)"
     r"|(?:q|k|v|kv|prob)_(?:scale|zero_point))$"
 )
+# The experts of each token, in a layer that routes by the token's id.
+_ROUTING_TABLE = ".tid2eid"
 # Masks and counters, which a family drops by name.
 _INTEGER_BUFFERS = (".attn.bias", ".attention.bias", "causal_mask", "position_ids", "num_batches_tracked")
 # These must stay exact. A family compares them with what its config implies.
@@ -52,6 +54,7 @@ def decode_tensors(
     if not tensors:
         return tensors
     settings = _settings(config, files)
+    settings = {"num_key_value_heads": config.get("num_key_value_heads"), **settings}
     method = _method(settings, tensors)
     if method is None and _has_mlx_words(tensors):
         raise mlx_refusal()
@@ -104,9 +107,11 @@ def _settings(config: Mapping[str, Any], files: Files) -> dict[str, Any]:
 def _only_floats(tensors: dict[str, Stored], method: str | None) -> None:
     undecoded = []
     for name, tensor in tensors.items():
-        if tensor.dtype in PLAIN_FLOATS or (tensor.dtype == "i64" and name.endswith(_HASH_CONSTANTS)):
+        if name.endswith(_ROUTING_TABLE):
+            tensors[name] = Indices(tensor)
+        elif tensor.dtype in PLAIN_FLOATS or (tensor.dtype == "i64" and name.endswith(_HASH_CONSTANTS)):
             continue
-        if tensor.dtype == "f64" or name.endswith(_INTEGER_BUFFERS):
+        elif tensor.dtype == "f64" or name.endswith(_INTEGER_BUFFERS):
             tensors[name] = Widened(tensor)
         else:
             undecoded.append(name)

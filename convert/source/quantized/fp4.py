@@ -30,7 +30,7 @@ class Fp4Values(Stored):
 
     def read_packed(self, start: int, stop: int, scratch: Scratch) -> NDArray[np.uint8]:
         packed = self._packed.read(start * self._rows_each, stop * self._rows_each, scratch)
-        return packed.reshape(stop - start, -1)
+        return packed.reshape(stop - start, -1).view(np.uint8)
 
     def spans(self, start: int, stop: int) -> Iterator[Span]:
         return self._packed.spans(start * self._rows_each, stop * self._rows_each)

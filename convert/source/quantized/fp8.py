@@ -7,6 +7,7 @@ from typing import Any
 
 from ggufsmith.errors import SourceError
 from ggufsmith.source.elements import FP8
+from ggufsmith.source.quantized import fp8_variants
 from ggufsmith.source.quantized.scaled import Block, ScaledTensor, take_grid
 from ggufsmith.source.quantized.weight_parts import AGAIN, Parts, is_block
 from ggufsmith.source.stored import Stored
@@ -21,7 +22,10 @@ def decode_fp8(tensors: dict[str, Stored], settings: Mapping[str, Any], *other_b
     block = settings.get("weight_block_size") or _USUAL_BLOCK
     if not is_block(block):
         raise SourceError(f"weight_block_size in the config is {block!r:.60}, not two counts; {AGAIN}")
-    stated = [(block[0], block[1]), *other_blocks]
+    stated = [(block[0], block[1]), (1, block[1]), *other_blocks]
+    fp8_variants.name_scales(tensors)
+    fp8_variants.decode_packed_experts(tensors)
+    fp8_variants.part_fused_heads(tensors, settings, block[0])
     names = [name for name, weight in tensors.items() if weight.dtype in FP8]
     _share_table_scales(tensors, names)
     for name in names:
