@@ -93,7 +93,7 @@ def _index_size(h: DeepseekV4) -> str | None:
 _ATTENTION = (
     *indexer_fields(q_rank=1024, heads=64, top=512),
     Field("window", "sliding_window", kinds.length, 128, gguf="attention.sliding_window"),
-    Field("groups", "o_groups", kinds.head_size, 8, gguf="attention.output_group_count"),
+    Field("groups", "o_groups", kinds.integer(2, kinds.MAX_HEADS), 8, gguf="attention.output_group_count"),
     Field("output_rank", "o_lora_rank", kinds.size, 1024, gguf="attention.output_lora_rank"),
     _CompressedRope(partial=1 / 8, width_keys=("qk_rope_head_dim",), width_key=True),
     Field(

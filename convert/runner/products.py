@@ -111,6 +111,8 @@ class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         elif function in _MATMULS and self._is_weight(args[1]):
             return self._product(args[0], args[1], None)
         elif function is torch.bmm and (name := self._names.get(args[1].untyped_storage().data_ptr())):
+            if len(args[1]) == 1:
+                return self._product(args[0], args[1][0], None)
             self._listener.groups(name, args[0])
         elif function is torch.addmm and not kwargs and self._is_weight(args[2]):
             return self._product(args[1], args[2], args[0])

@@ -8,6 +8,7 @@ import torch
 
 from ggufsmith.errors import UnsupportedError
 from ggufsmith.quant.tensor_names import is_routed
+from ggufsmith.runner.dense_experts import call_sparsely, takes_all_tokens
 from ggufsmith.runner.products import Listener, Multiply, Products
 from ggufsmith.runner.skeleton import Skeleton, assign
 
@@ -41,8 +42,9 @@ class Expert:
     def __call__(self, hidden: Any, listener: Listener) -> Any:
         """The output for these tokens, before any routing weight."""
         first = torch.zeros((len(hidden), 1), dtype=torch.long, device=hidden.device)
+        routing = () if takes_all_tokens(self._module) else (first, hidden.new_ones(len(hidden), 1))
         with Products(self.weights, listener, self._multiply):
-            outputs = type(self._module).forward(self._module, hidden, first, hidden.new_ones(len(hidden), 1))
+            outputs = type(self._module).forward(self._module, hidden, *routing)
         return outputs.reshape(hidden.shape)
 
 
@@ -51,6 +53,8 @@ class RoutedExperts:
         self.module = module
         self.names = skeleton.names_in(module)
         self.count = skeleton.tensors[skeleton.targets[self.names[0]][0]].shape[0]
+        if takes_all_tokens(module):
+            call_sparsely(module, self.count)
         self._skeleton = skeleton
         config = getattr(module, "config", None)
         self._blank = copy.deepcopy(module, {id(config): config})

@@ -74,6 +74,7 @@ CONVERTED = {
         {"query_pre_attn_scalar": 9, "final_logit_softcapping": 1.0},
     ),
     "gemma 3, all layers global": ("gemma3_text", {"sliding_window_pattern": 1}),
+    "llama 4 scout's step for a ramp": ("llama4_text", {"rope_scaling": LLAMA3 | {"high_freq_factor": 1.5}}),
     "gpt-oss unscaled": ("gpt_oss", {"rope_scaling": {"rope_type": "default"}}),
     "a window that is switched off": ("qwen2", {"sliding_window": 8, "max_window_layers": 0}),
 }
@@ -175,6 +176,9 @@ REFUSED = [
     ("deepseek_v4", {"rope_scaling": yarn(attention_factor=1.2)}),
     ("glm5_next", {"index_topk": 22}),
     ("glm5_next", {"indexer_types": ["full", "shared"]}),
+    ("llama4_text", {"use_qk_norm": False}),
+    ("llama4_text", {"attention_chunk_size": 64}),
+    ("llama4_text", {"no_rope_layers": [1, 1, 1, 1]}),
     ("hy_v3", {"route_norm": False}),
     ("mimo_v2_flash", {"routed_scaling_factor": 2.0}),
     ("mimo_v2_flash", {"swa_num_key_value_heads": 2}),

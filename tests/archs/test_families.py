@@ -71,7 +71,7 @@ def test_defaults_are_those_of_transformers(family):
             setting.read(config, h)
         vars(h).pop("stated_head_dim", None)
         # These only spell out what other keys imply.
-        for name in "rotating", "indexer_types", "mlp_types", "last_sparse":
+        for name in "sparse", "masks", "rotating", "mlp_types", "last_sparse":
             vars(h).pop(name, None)
         return h, config.problems, len(config.refusals)
 

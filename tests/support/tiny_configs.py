@@ -104,6 +104,12 @@ def deepseek_v4(s):
     )
 
 
+def llama4(s):
+    layers = {"num_hidden_layers": 4, "interleave_moe_layer_step": 2, "no_rope_layers": []}
+    config = wide_experts(s, **layers, head_dim=s.head, intermediate_size_mlp=s.ffn)
+    return config | {"num_experts_per_tok": 1}
+
+
 def hunyuan3(s):
     routing = {"router_scaling_factor": 1.7, "route_norm": True, "moe_router_use_sigmoid": True}
     return qwen_moe(
@@ -162,6 +168,7 @@ CONFIGS = {
     "glm4_moe_lite": lambda s: latent(s, topk_method="noaux_tc", partial_rotary_factor=1.0),
     "glm5_next": glm5_next,
     "deepseek_v4": deepseek_v4,
+    "llama4_text": llama4,
     "hy_v3": hunyuan3,
     "mimo_v2_flash": mimo,
     "seed_oss": lambda s: decoder(s, head_dim=s.head, attention_bias=True, attention_out_bias=False),
