@@ -1,5 +1,7 @@
 """Whatever config converts also runs, as the model that transformers makes of the tidy config."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from ggufsmith.base.context import Context
 from ggufsmith.runner.source_logits import source_logits
 from support import llama, matching, tiny
 from support.opening import load_model
+from support.tiny_configs import CONFIGS, NARROW
 
 
 def without(config, *keys):
@@ -27,7 +30,15 @@ def untidy(config):
     return {"architectures": [f"FSDP{config['architectures'][0]}"], "model_type": "own", "text_config": inner}
 
 
+def as_written(config):
+    """The tiny config in the publisher's spellings, before transformers has filled in its keys."""
+    kept = {key: config.get(key) for key in ("architectures", "bos_token_id", "eos_token_id")}
+    return kept | CONFIGS[config["model_type"]](NARROW)
+
+
 PUBLISHED = {
+    "glm_moe_dsa": lambda c: as_written(c) | {"head_dim": 192, "index_topk_pattern": None, "ep_size": 1},
+    "llama4_text": lambda c: as_written(c) | {"attn_temperature_tuning": 4},
     "hunyuan_v1_moe": lambda c: without(c, "head_dim") | {"attention_head_dim": 32, "model_type": "hunyuan"},
     "dbrx": lambda c: c | {"ffn_config": c["ffn_config"] | {"uniform_expert_assignment": False, "other": 1}},
     "deepseek_v3": lambda c: without(c, "head_dim", "qk_head_dim") | {"model_type": "kimi_k2"},
@@ -41,7 +52,7 @@ PUBLISHED = {
 
 
 @pytest.mark.parametrize(
-    ("family", "respell"), [*((family, untidy) for family in tiny.FAMILIES), *PUBLISHED.items()]
+    ("family", "respell"), [*itertools.product(tiny.FAMILIES, (untidy, as_written)), *PUBLISHED.items()]
 )
 def test_runs_as_the_tidy_config_does(family, respell):
     source = tiny.checkpoint(family)
