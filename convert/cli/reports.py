@@ -1,22 +1,29 @@
 """What a command says about a plan or a finished conversion."""
 
-from ggufsmith.cli import console
-from ggufsmith.planning.plans import Plan, PlannedTensor, Result, bits_per_weight
+import re
+from collections import defaultdict
 
+from ggufsmith.cli import console
+from ggufsmith.planning.plans import Plan, PlannedFile, PlannedTensor, Result, bits_per_weight
+
+_PART = re.compile(r"(-(tp|ep)\d+of\d+)*(-\d{5}-of-\d{5})?$")
 _COMPANIONS = ("projector", "draft", "adapter")
 
 
 def report(outcome: Plan, *, tensors: bool, verified: bool = False) -> None:
     """The notes are left out: they have been shown as they arose."""
     exact = outcome.exact
+    # The splits and ranks of one model have one figure.
+    models = defaultdict(list)
+    for file in outcome.files:
+        models[_model_of(file)].append(file)
     for file in outcome.files:
         if tensors and file.tensors:
             console.say(console.table(("tensor", "shape", "type", "bytes"), map(_row, file.tensors)))
         what = file.kind if file.kind in _COMPANIONS else outcome.architecture
         summary = f"{what} {file.outtype}, {len(file.tensors)} tensors, "
         summary += _size(file.size, exact)
-        # The files of one type are one model, which has one figure.
-        model = [each for each in outcome.files if (each.kind, each.outtype) == (file.kind, file.outtype)]
+        model = models[_model_of(file)]
         if file is model[-1] and (held := [tensor for each in model for tensor in each.tensors]):
             summary += f", {'' if exact else 'about '}{bits_per_weight(held):.2f} bits per weight"
             summary += f" over its {len(model)} files" * (len(model) > 1)
@@ -35,6 +42,10 @@ def report(outcome: Plan, *, tensors: bool, verified: bool = False) -> None:
         console.say(
             f"In all {len(outcome.files)} files, {_size(outcome.size, exact)}{_bytes(outcome.size, exact)}"
         )
+
+
+def _model_of(file: PlannedFile) -> str:
+    return _PART.sub("", str(file.path).removesuffix(".gguf"))
 
 
 def _size(size: int, exact: bool) -> str:

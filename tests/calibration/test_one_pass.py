@@ -24,7 +24,7 @@ def arrays_in(path):
     return {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
 
 
-def test_the_command_needs_no_text_and_takes_lists_of_targets(tmp_path):
+def test_the_command_needs_no_text_and_takes_lists_of_targets(tmp_path, capsys):
     source = tiny.checkpoint("granitemoe")
     least, most = (ggufsmith.plan(source, outtype=kind, pure=True).size for kind in ("q4_0", "q8_0"))
     limits = [(3 * least + most) // 4, (least + 3 * most) // 4]
@@ -36,6 +36,7 @@ def test_the_command_needs_no_text_and_takes_lists_of_targets(tmp_path):
         assert 0.95 * limit < (tmp_path / f"{name}.gguf").stat().st_size <= limit
         assert (tmp_path / f"{name}.recipe.toml").exists()
     assert len(list(tmp_path.iterdir())) == 4
+    assert capsys.readouterr().out.count("bits per weight") == 2
 
 
 @pytest.mark.parametrize("given", [[5.5, 7], "5.5, 7"])
