@@ -38,7 +38,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--work", type=Path, required=True, help="a folder for files and logs")
     add("--tokens", type=int, default=16384, help="the peer's calibration tokens (default: %(default)s)")
     add("--same-tokens", action="store_true", help="we calibrate on those too, and not with --calibrate")
-    add("--effort", default="normal")
     add("--chunks", type=int, default=5, help="chunks of 512 tokens of each text (default: %(default)s)")
     add("--threads", type=int, default=2)
     return parser.parse_args()
@@ -70,8 +69,8 @@ def our_files(args: argparse.Namespace, peers: dict[str, Path]) -> dict[str, Pat
     """All the types come from one command, and all the targets from another."""
     text = ("--calibration", args.calibration, "--calibration-tokens", args.tokens)
     command = (*CONVERT, args.model, *(text if args.same_tokens else ["--calibrate"]))
-    command += ("--effort", args.effort, "--threads", args.threads)
-    stem = f"{'same' if args.same_tokens else 'builtin'}-{args.effort}"
+    command += ("--threads", args.threads)
+    stem = "same" if args.same_tokens else "builtin"
     typed = {case: args.work / f"{stem}-{case.lower()}.gguf" for case in peers if "=" not in case}
     missing = [case for case, path in typed.items() if not path.exists()]
     for cases in ([case for case in missing if case != "Q4_0"], [case for case in missing if case == "Q4_0"]):

@@ -31,21 +31,15 @@ class Moments:
         self._waiting: list[Any] = []
         self._squares: Any = 0
         self._sum: Any = None
-        self._pull: Any = None
 
-    def add(self, inputs: Any, emphasis: Any = None, wanted: Any = None) -> None:
-        """In the Hessian each token is scaled by its `emphasis`. `wanted` is a change of its outputs."""
+    def add(self, inputs: Any, emphasis: Any = None) -> None:
+        """In the Hessian each token is scaled by its `emphasis`."""
         self.tokens += len(inputs)
         self._squares += inputs.square().sum(0)
         if not self._full:
             return
         if emphasis is not None:
             inputs = inputs * emphasis[:, None]
-        if wanted is not None:
-            pull = multiply_in_integers(
-                (wanted if emphasis is None else wanted * emphasis[:, None]).T, inputs
-            )
-            self._pull = pull if self._pull is None else self._pull.add_(pull)
         if self._sum is None:
             self._sum = inputs.new_zeros(inputs.shape[1], inputs.shape[1])
         self._waiting.append(inputs)
@@ -54,10 +48,6 @@ class Moments:
 
     def squares(self) -> NDArray[np.float32]:
         return as_array(self._squares)
-
-    def pull(self) -> NDArray[np.float32] | None:
-        """[outputs, columns]: the sum of the wanted changes times the inputs."""
-        return None if self._pull is None else as_array(self._pull)
 
     def total(self) -> NDArray[np.float32]:
         if not self._full:

@@ -9,7 +9,6 @@ import numpy as np
 from ggufsmith.base import atomic
 from ggufsmith.calibration.block_files import BlockFiles
 from ggufsmith.calibration.coverage import Tally
-from ggufsmith.calibration.drift import Drift, correction
 from ggufsmith.calibration.guides import COUPLED_ROWS, Guide, guided_hessian
 from ggufsmith.calibration.matrix_inputs import Wiring
 from ggufsmith.calibration.session import Session
@@ -33,45 +32,35 @@ _JOB_WEIGHTS = 1 << 22
 
 
 def round_model(
-    session: Session, wanted: Wanted, surveyed: Store, store: Store, solve_map: SolveMap | None
+    session: Session, wanted: Wanted, store: Store, solve_map: SolveMap | None
 ) -> tuple[Journal, BlockFiles]:
-    """At high effort `wanted` has one type for each tensor, since the layers make up for those."""
     skeleton, model, settings, ctx = session.skeleton, session.skeleton.model, session.settings, session.ctx
     stages = len(skeleton.layers) + 1
     layers: list[list[tuple[str, str]]] = [[] for _ in range(stages)]
     for name in filter(skeleton.tensors.__contains__, wanted):
         layers[layer_of(name)] += [(name, kind) for kind in wanted[name]]
     blocks = BlockFiles(store.folder, layers, {name: view.shape for name, view in model.tensors.items()})
-    fingerprint = session.fingerprint(settings.expert_coverage, settings.effort, wanted)
+    fingerprint = session.fingerprint(settings.expert_coverage, wanted)
 
-    survey = session.survey(surveyed)
+    survey = session.survey(store)
     with streaming(skeleton, session.ids, ctx, hessians=True, folder=store.folder) as stream:
         journal, results = store.resume(fingerprint, blocks, stream, ctx)
         # The output is written while the blocks are still here.
         needed = sum(blocks.sizes[journal.layers :]) + sum(blocks.sizes) + session.hidden_bytes_on_disk()
         atomic.require_space(store.folder / "blocks", needed)
-        streams = [stream]
-        if settings.effort == "high":
-            streams.append(LayerStream(skeleton, session.ids, stream.workers, stream.shelf))
-        for each in streams if results else ():
-            # Taken out of the list, which would keep them in memory to the end.
-            each.next_layer, each.results = journal.layers, results.pop(0)
+        # The name would keep the loaded states in memory to the end.
+        stream.next_layer, stream.results, results = journal.layers, results or stream.results, None
         jobs = _Jobs(stream, wanted, settings.expert_coverage, survey)
         for layer in range(journal.layers, stages):
             ctx.report("calibrating", layer, stages, "layers")
             tally, squares = Tally(model.count("expert_count")), Squares()
-            guides = surveyed.guides(layer) if layer < stages - 1 else {}
-            drift = Drift(*streams) if streams[1:] and 0 < layer < stages - 1 else None
-            work = jobs.of_next_layer(guides, drift, tally, squares)
+            guides = store.guides(layer) if layer < stages - 1 else {}
+            work = jobs.of_next_layer(guides, tally, squares)
             blocks.write_layer(layer, _recorded((solve_map or stream.workers.map)(run_job, work), journal))
-            for drifting in streams[1:] if layer < stages - 2 else ():
-                types = {name: kinds[0] for name, kinds in wanted.items() if layer_of(name) == layer}
-                drifting.skeleton = skeleton.over(blocks.in_place_of(model, types, journal.solved))
-                list(drifting.run_layer())
             journal.layers = layer + 1
             journal.coverage += tally.result(layer)
             store.save_squares(layer, squares)
-            store.commit(journal, [each.results for each in streams])
+            store.commit(journal, stream.results)
             stream.shelf.rest()
     ctx.report("calibrating", stages, stages, "layers")
     return journal, blocks
@@ -96,30 +85,22 @@ class _Jobs:
         self._model = stream.skeleton.model
         self._wiring = Wiring(stream.skeleton)
 
-    def of_next_layer(
-        self, guides: Mapping[str, Guide], drift: Drift | None, tally: Tally, squares: Squares
-    ) -> Iterator[Job]:
+    def of_next_layer(self, guides: Mapping[str, Guide], tally: Tally, squares: Squares) -> Iterator[Job]:
         reached: dict[str, set[int]] = {}
-        for statistic in layer_statistics(self._stream, self._wiring, self._coverage, drift, hessians=True):
+        for statistic in layer_statistics(self._stream, self._wiring, self._coverage, hessians=True):
             (tensors, matrix), hessian = statistic.matrices, statistic.moments
             tally.count(tensors[0], matrix, statistic.routed, statistic.tokens)
             enter_squares(squares, statistic, self._model)
             damping = self._damping(statistic)
-            pull = statistic.pull
-            shift = (
-                None if pull is None else correction(self._model, pull, hessian, statistic.effective_tokens)
-            )
             plain = []
             for name in filter(self._wanted.__contains__, tensors):
                 reached.setdefault(name, set()).add(matrix)
                 if guide := guides.get(name):
-                    yield from self._cut(
-                        [name], 0, guided_hessian(hessian, guide), damping, guide.couplings, shift
-                    )
+                    yield from self._cut([name], 0, guided_hessian(hessian, guide), damping, guide.couplings)
                 else:
                     plain.append(name)
             if plain:
-                yield from self._cut(plain, matrix, hessian, damping, {}, shift)
+                yield from self._cut(plain, matrix, hessian, damping, {})
         # With the coverage `routed`, an expert may have seen nothing. All its columns then count the same.
         for name, matrices in reached.items():
             shape = self._model.tensors[name].shape
@@ -142,12 +123,11 @@ class _Jobs:
         hessian: Floats,
         damping: float,
         couplings: Mapping[int, Floats],
-        shift: Floats | None = None,
     ) -> Iterator[Job]:
         importance = hessian.diagonal().copy()
         heights = {name: self._model.tensors[name].shape[-2] for name in tensors}
         bands = (
-            self._rows(name, matrix, first, couplings.get(first), shift)
+            self._rows(name, matrix, first, couplings.get(first))
             for name, height in heights.items()
             for first in range(0, height, COUPLED_ROWS)
         )
@@ -161,13 +141,9 @@ class _Jobs:
         for band in bands:
             yield Job([band], None, importance, damping, factors)
 
-    def _rows(
-        self, name: str, matrix: int, first: int, coupling: Floats | None, shift: Floats | None
-    ) -> Rows:
+    def _rows(self, name: str, matrix: int, first: int, coupling: Floats | None) -> Rows:
         view = self._model.tensors[name]
         *stacked, height, width = view.shape
         box = (*[(matrix, matrix + 1)] * len(stacked), (first, min(first + COUPLED_ROWS, height)), (0, width))
         weights = view_reading.read_f32(view, self._model.stored, box).reshape(-1, width)
-        if shift is not None:
-            weights = weights + shift[first : first + COUPLED_ROWS]
         return Rows(name, matrix * height + first, weights, self._wanted[name], coupling)

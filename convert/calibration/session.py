@@ -37,7 +37,7 @@ class Session:
         """Two layers' hidden states are saved to resume from, beside those that do not fit in memory."""
         saved = 2 * 4 * self.ids.size * self.skeleton.model.count("embedding_length")
         spilled = require_memory(self.skeleton, self.ids.size, hessians=True)[1]
-        return (saved + spilled) * (2 if self.settings.effort == "high" else 1)
+        return saved + spilled
 
     def write_importance(self, path: Path, squares: Squares) -> None:
         text = self.settings.text

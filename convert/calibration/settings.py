@@ -7,7 +7,6 @@ from ggufsmith.base.options import OptionGroup, PathLike, flag
 from ggufsmith.runner.options import MIN_TOKENS, TextOptions, TextSource
 
 COVERAGES = ("routed", "all", "auto")
-EFFORTS = ("normal", "high")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,11 +27,6 @@ class ImportanceSettings(TextOptions):
 class CalibrationSettings(ImportanceSettings):
     # Mix the built-in text into `text`.
     with_builtin: bool = False
-    effort: str = "normal"
-
-    def problems(self) -> Iterator[str]:
-        if self.effort not in EFFORTS:
-            yield f"the effort {self.effort!r} is not one of {', '.join(EFFORTS)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +37,12 @@ class CalibrationOptions(OptionGroup):
     calibration: TextSource | None = None
     calibration_tokens: int | None = None
     expert_coverage: str = "auto"
-    effort: str = "normal"
     device: str = "cpu"
     save_imatrix: PathLike | None = None
 
     def problems(self) -> Iterator[str]:
         if self.calibration_settings() is None:
-            for name in ("calibration_tokens", "expert_coverage", "effort", "device", "save_imatrix"):
+            for name in ("calibration_tokens", "expert_coverage", "device", "save_imatrix"):
                 if getattr(self, name) != getattr(CalibrationOptions, name):
                     yield f"{flag(name)} needs --calibration TEXT or --calibrate."
 
@@ -65,6 +58,5 @@ class CalibrationOptions(OptionGroup):
             with_builtin=self.calibrate,
             tokens=self.calibration_tokens,
             expert_coverage=self.expert_coverage,
-            effort=self.effort,
             device=self.device,
         )

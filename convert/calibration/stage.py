@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ggufsmith.base import atomic
 from ggufsmith.base.context import Context
 from ggufsmith.base.wording import listed
 from ggufsmith.calibration import coverage
@@ -46,7 +45,7 @@ def calibrate_outputs(
     if settings.text is not None:
         settings = replace(settings, text=open_text(settings.text, ctx))
     from ggufsmith.calibration.session import Session
-    from ggufsmith.calibration.store import Store, locked_store
+    from ggufsmith.calibration.store import locked_store
 
     session = Session(model, settings, ctx)
     with locked_store(folder) as store:
@@ -59,29 +58,19 @@ def calibrate_outputs(
                 output if output.size_limit is None else fit_to_target(output, type_options, ctx, costs)
                 for output in outputs
             ]
-        passes = [list(outputs)]
-        if settings.effort == "high":
-            # A layer's rounding then depends on the types of the layers before it.
-            passes = [[output] for output in outputs if _wanted(model, [output])]
-        stores = [store, *(Store(folder / f"pass-{number}") for number in range(1, len(passes)))]
-        rounded = [_rounded(session, *each, store, solve_map) for each in zip(passes, stores, strict=True)]
+        rounded = _rounded(session, outputs, store, solve_map)
         if imatrix:
             session.write_importance(imatrix, store.squares(len(session.skeleton.layers) + 1))
-    solved = {output.path: output for each in rounded for output in each}
-    return [solved.get(output.path, output) for output in outputs]
+    return rounded
 
 
-def _rounded(
-    session: "Session", outputs: list[Output], store: "Store", surveyed: "Store", solve_map: Any
-) -> list[Output]:
+def _rounded(session: "Session", outputs: Sequence[Output], store: "Store", solve_map: Any) -> list[Output]:
     """One pass over the text."""
     from ggufsmith.calibration.rounding import round_model
 
     model, ctx = outputs[0].model, session.ctx
     wanted = _wanted(model, outputs)
-    with atomic.writing_to(store.folder):
-        store.folder.mkdir(exist_ok=True)
-    journal, blocks = round_model(session, wanted, surveyed, store, solve_map)
+    journal, blocks = round_model(session, wanted, store, solve_map)
     ctx.note(*coverage.summary(journal.coverage))
     if journal.fallbacks:
         ctx.note(f"some Hessians could not be factored as they were: {listed(journal.fallbacks, 4, '; ')}")

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ggufsmith.calibration.drift import Drift
 from ggufsmith.calibration.matrix_inputs import Matrices, Recorder, Wiring
 from ggufsmith.calibration.moments import Moments
 from ggufsmith.calibration.solving import head_of
@@ -34,8 +33,6 @@ class Statistic(NamedTuple):
     routed: int
     # The sums of squares for an importance matrix, in which every token counts the same.
     squares: NDArray[np.float32]
-    # See `Moments.pull`. Only a matrix that can undo a drift has it.
-    pull: NDArray[np.float32] | None = None
 
     @property
     def effective_tokens(self) -> float:
@@ -63,15 +60,12 @@ def enter_squares(squares: Squares, statistic: Statistic, model: Model) -> None:
 class Gatherer(Observer):
     """Gathers one layer's statistics. Those of an expert are yielded by the run, the rest by `dense`."""
 
-    def __init__(
-        self, stream: LayerStream, wiring: Wiring, coverage: str, drift: Drift | None, *, hessians: bool
-    ) -> None:
+    def __init__(self, stream: LayerStream, wiring: Wiring, coverage: str, *, hessians: bool) -> None:
         self._stream = stream
         self._wiring = wiring
         self._coverage = coverage
         self._hessians = hessians
         self._dense: dict[Matrices, Moments] = {}
-        self._drift = drift
 
     def listener(self) -> Recorder:
         return Recorder(self._wiring)
@@ -80,10 +74,7 @@ class Gatherer(Observer):
         for matrices, inputs in listener.take():
             if matrices not in self._dense:
                 self._dense[matrices] = Moments(full=self._hessians, spread=self._stream.workers.map)
-            undoes = self._drift and self._drift.can_be_undone_by(matrices.tensors[0])
-            self._dense[matrices].add(
-                inputs, wanted=self._drift.of_batch(batch) if self._drift and undoes else None
-            )
+            self._dense[matrices].add(inputs)
 
     def dense(self) -> Iterator[Statistic]:
         while self._dense:
@@ -101,9 +92,8 @@ class Gatherer(Observer):
             own, added = (part[matrices].total() if part else None for part in (routed, others))
             total = self._blend(own, added, len(tokens), len(extra))
             squares = sum(part[matrices].squares() for part in (routed, others) if part)
-            pull = routed[matrices].pull() if routed else None
             counts = len(tokens) + len(extra), len(tokens)
-            found.append(_checked(Statistic(matrices, total, *counts, np.asarray(squares), pull)))
+            found.append(_checked(Statistic(matrices, total, *counts, np.asarray(squares))))
         return outputs, found
 
     def _observe(
@@ -117,15 +107,7 @@ class Gatherer(Observer):
                 outputs[run] = result
             for matrices, inputs in recorder.take():
                 moments = found.setdefault(matrices, Moments(full=self._hessians))
-                if weights is None:
-                    moments.add(inputs)
-                    continue
-                wanted = None
-                if self._drift and self._drift.can_be_undone_by(matrices.tensors[0]):
-                    # DeepSeek's routing weights add up to 2.5, and would multiply the correction by that.
-                    gain = routing.weights[tokens[run]].sum(1, keepdim=True).clamp(min=1)
-                    wanted = self._drift.tokens[tokens[run]] / gain
-                moments.add(inputs, _emphasis(inputs, weights[run]), wanted)
+                moments.add(inputs, None if weights is None else _emphasis(inputs, weights[run]))
         return found
 
     def _extra_tokens(self, routed: Any, total: int) -> Any:
@@ -147,7 +129,7 @@ class Gatherer(Observer):
 
 
 def layer_statistics(
-    stream: LayerStream, wiring: Wiring, coverage: str, drift: Drift | None = None, *, hessians: bool
+    stream: LayerStream, wiring: Wiring, coverage: str, *, hessians: bool
 ) -> Iterator[Statistic]:
     """Runs the next layer or, after the last, what comes before the output head."""
     if stream.next_layer == len(stream.skeleton.layers):
@@ -158,7 +140,7 @@ def layer_statistics(
         stream.next_layer += 1
         yield _of_all_tokens(Matrices((head,)), moments)
         return
-    gatherer = Gatherer(stream, wiring, coverage, drift, hessians=hessians)
+    gatherer = Gatherer(stream, wiring, coverage, hessians=hessians)
     for found in stream.run_layer(gatherer):
         yield from found
     yield from gatherer.dense()
@@ -166,7 +148,7 @@ def layer_statistics(
 
 def _of_all_tokens(matrices: Matrices, moments: Moments) -> Statistic:
     counts = moments.tokens, moments.tokens
-    return _checked(Statistic(matrices, moments.total(), *counts, moments.squares(), moments.pull()))
+    return _checked(Statistic(matrices, moments.total(), *counts, moments.squares()))
 
 
 def _prior_tokens(others: int) -> float:

@@ -50,12 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help=f"the same on your text, or on both with --calibrate: {shared_flags.TEXT_FORMS}",
     )
-    add(
-        "--effort",
-        choices=("normal", "high"),
-        default="normal",
-        help="high takes about twice as long, and lets each layer make up for those before it",
-    )
     add("--save-imatrix", metavar="FILE", help="keep the importance matrix of the same pass")
     add("--calibration-tokens", type=int, metavar="N", help="how much of the text to run (default: by model)")
     add(

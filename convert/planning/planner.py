@@ -27,7 +27,7 @@ _GRID_PROBES = 8
 def plan_work(outputs: Sequence[Output], importance: Importance | None, ctx: Context) -> tuple[Plan, Work]:
     """The outputs are of one source. A tensor that several of them hold is read once."""
     model = outputs[0].model
-    # Each pass of a calibration stores blocks of its own.
+    # Each calibrated output stores blocks of its own.
     stored = {name: tensor for output in outputs for name, tensor in output.model.stored.items()}
     files: list[LaidOut] = []
     places: dict[tuple[str, int, int], dict[str, list[Place]]] = defaultdict(lambda: defaultdict(list))

@@ -21,7 +21,7 @@ from ggufsmith.runner.torch_threads import workers
 
 # A layer's input, attention output, the experts' input and output, and its own output.
 _HIDDEN_COPIES = 5
-# Of the memory that one layer leaves free. A second stream of hidden states must fit beside the first.
+# Of the memory that one layer leaves free. The rest is for the experts' outputs, and for other programs.
 _HIDDEN_SHARE = 0.25
 _TOKENS_IN_FLIGHT = 2048
 

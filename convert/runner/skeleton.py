@@ -63,20 +63,12 @@ class Skeleton:
             inverses[self.weight_name(self.head)] = inverses[self.weight_name(self.embedding)]
         # The GGUF tensors that each parameter goes into.
         self.targets = {name: view.sources() for name, view in inverses.items()}
-        self._inverses = inverses
         self.views = {name: view.substituted(model.tensors) for name, view in inverses.items()}
         # Embeddings inside a layer, which may be larger than the memory. Only the rows in use are read.
         inner = (part for layer in self.layers for part in layer.modules())
         self.tables = {self.weight_name(part): part for part in inner if type(part) is torch.nn.Embedding}
         if missing := [name for name in shapes if name not in self.views]:
             raise UnsupportedError(f"transformers needs {missing[0]}, which the converted model lacks")
-
-    def over(self, model: Model) -> "Skeleton":
-        """The same modules, reading their weights from another form of the model."""
-        other = copy.copy(self)
-        other.model = model
-        other.views = {name: view.substituted(model.tensors) for name, view in self._inverses.items()}
-        return other
 
     def weight_name(self, module: Any) -> str:
         return f"{self.paths[module]}.weight"

@@ -21,11 +21,10 @@ def calibrated(family, path, text, **options):
     return ggufsmith.convert(source, path, "q4_0", calibration=text, calibration_tokens=TOKENS, **options)
 
 
-@pytest.mark.parametrize("effort", ["normal", "high"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_conversion_with_a_size_target(family, effort, text, tmp_path):
+def test_a_conversion_with_a_size_target(family, text, tmp_path):
     limit = ggufsmith.plan(tiny.checkpoint(family), outtype="q5_0", pure=True).size
-    options = {"effort": effort, "target_size": limit, "save_imatrix": tmp_path / "imatrix.gguf"}
+    options = {"target_size": limit, "save_imatrix": tmp_path / "imatrix.gguf"}
     with pretended_cuda() as used:
         path = calibrated(family, tmp_path / "m.gguf", text, device="cuda", **options).path
     assert {"mm", "searchsorted"} <= used
@@ -41,8 +40,8 @@ def test_a_conversion_resumes_on_the_device(text, tmp_path):
     tiny.checkpoint("llama")
     with pretended_cuda():
         with pytest.raises(KeyboardInterrupt):
-            calibrated("llama", tmp_path / "m.gguf", text, device="cuda", effort="high", progress=interrupt)
-        result = calibrated("llama", tmp_path / "m.gguf", text, device="cuda", effort="high")
+            calibrated("llama", tmp_path / "m.gguf", text, device="cuda", progress=interrupt)
+        result = calibrated("llama", tmp_path / "m.gguf", text, device="cuda")
     assert "calibration resumed after 1 layers" in result.notes
 
 
