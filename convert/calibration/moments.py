@@ -14,6 +14,8 @@ Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 _PANEL = 1024
 # Tokens wait until there are this many, as each product costs a pass over the whole sum.
 _TOKENS_A_PRODUCT = 2048
+# In units of the mean energy of the text's tokens.
+_LOUDEST_OPENER = 4
 
 
 def as_array(tensor: Any) -> NDArray[np.float32]:
@@ -31,6 +33,7 @@ class Moments:
         self._waiting: list[Any] = []
         self._squares: Any = 0
         self._sum: Any = None
+        self._energy: Any = 0
 
     def add(self, inputs: Any, emphasis: Any = None) -> None:
         """In the Hessian each token is scaled by its `emphasis`."""
@@ -40,6 +43,15 @@ class Moments:
             return
         if emphasis is not None:
             inputs = inputs * emphasis[:, None]
+        self._energy += inputs.square().sum()
+        self._enter(inputs)
+
+    def add_openers(self, inputs: Any) -> None:
+        """After the text, to the Hessian alone. A sink's massive activations must not drown the text's."""
+        ceiling = _LOUDEST_OPENER * self._energy / self.tokens
+        self._enter(inputs * (ceiling / (inputs.square().sum(1, keepdim=True) + 1e-30)).clamp(max=1).sqrt())
+
+    def _enter(self, inputs: Any) -> None:
         if self._sum is None:
             self._sum = inputs.new_zeros(inputs.shape[1], inputs.shape[1])
         self._waiting.append(inputs)

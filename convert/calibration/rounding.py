@@ -15,6 +15,7 @@ from ggufsmith.calibration.session import Session
 from ggufsmith.calibration.solving import Blocks, Job, Rows, run_job
 from ggufsmith.calibration.statistics import Squares, Statistic, enter_squares, layer_statistics
 from ggufsmith.calibration.store import Journal, Store, Survey
+from ggufsmith.calibration.tokens import openers
 from ggufsmith.quant.feedback.factoring import factor
 from ggufsmith.quant.feedback.grids import Floats
 from ggufsmith.quant.formats import GRIDS
@@ -43,7 +44,9 @@ def round_model(
     fingerprint = session.fingerprint(settings.expert_coverage, wanted)
 
     survey = session.survey(store)
-    with streaming(skeleton, session.ids, ctx, hessians=True, folder=store.folder) as stream:
+    with streaming(
+        skeleton, session.ids, ctx, hessians=True, folder=store.folder, openers=openers(session.ids)
+    ) as stream:
         journal, results = store.resume(fingerprint, blocks, stream, ctx)
         # The output is written while the blocks are still here.
         needed = sum(blocks.sizes[journal.layers :]) + sum(blocks.sizes) + session.hidden_bytes_on_disk()

@@ -72,9 +72,12 @@ class Gatherer(Observer):
 
     def finish_batch(self, batch: int, listener: Any) -> None:
         for matrices, inputs in listener.take():
-            if matrices not in self._dense:
+            if matrices not in self._dense and batch < self._stream.text_batches:
                 self._dense[matrices] = Moments(full=self._hessians, spread=self._stream.workers.map)
-            self._dense[matrices].add(inputs)
+            if batch < self._stream.text_batches:
+                self._dense[matrices].add(inputs)
+            elif matrices in self._dense:
+                self._dense[matrices].add_openers(inputs)
 
     def dense(self) -> Iterator[Statistic]:
         while self._dense:
@@ -82,10 +85,19 @@ class Gatherer(Observer):
             yield _of_all_tokens(matrices, self._dense.pop(matrices))
 
     def run_expert(self, expert: Expert, routing: Routing) -> tuple[Any, list[Statistic]]:
-        tokens, weights = routing.of(expert.index)
-        outputs = routing.hidden.new_empty(len(tokens), routing.hidden.shape[1])
+        chosen, weights = routing.of(expert.index)
+        outputs = routing.hidden.new_empty(len(chosen), routing.hidden.shape[1])
+        tokens = chosen[chosen < self._stream.text_tokens]
         routed = self._observe(expert, routing, tokens, weights if self._hessians else None, outputs)
-        extra = self._extra_tokens(tokens, len(routing.hidden))
+        for run in token_runs(len(chosen) - len(tokens)):
+            run, recorder = (
+                slice(run.start + len(tokens), run.stop + len(tokens)),
+                Recorder(self._wiring, expert.index),
+            )
+            outputs[run] = expert(routing.hidden[chosen[run]], recorder)
+            for matrices, inputs in recorder.take() if routed else ():
+                routed[matrices].add_openers(inputs * weights[run, None].abs().sqrt())
+        extra = self._extra_tokens(tokens, self._stream.text_tokens)
         others = self._observe(expert, routing, extra, None, None)
         found = []
         for matrices in routed or others:

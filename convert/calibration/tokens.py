@@ -11,6 +11,7 @@ from ggufsmith.runner.text import load_tokens, tokenizer_files_of
 
 _LEAST, _MOST = 16384, 131072
 _STEP = 4096
+_TOKENS_PER_OPENER = 8
 # Tokens for each column of a Hessian. An expert makes do with fewer, as it sees only its share of them.
 _PER_COLUMN, _PER_EXPERT_COLUMN = 42, 12
 
@@ -24,6 +25,19 @@ def default_tokens(model: Model) -> int:
         if len(view.shape) > 1 and layer_of(name) >= 0
     ]
     return min(max(round(max(needs, default=0) / _STEP) * _STEP, _LEAST), _MOST)
+
+
+def openers(ids: NDArray[np.int64]) -> list[int]:
+    """The commonest tokens, each to be run as the first of a text. With a BOS token there is no other first.
+
+    The model makes an attention sink of whichever token comes first. Rounding that has seen only one first
+    token per chunk can break that for the others, and the whole text after them is then lost.
+    """
+    if len(set(ids[:, 0].tolist())) == 1:
+        return []
+    tokens, counts = np.unique(ids, return_counts=True)
+    commonest = tokens[np.argsort(-counts, kind="stable")]
+    return [int(token) for token in commonest[: ids.size // _TOKENS_PER_OPENER]]
 
 
 def calibration_tokens(model: Model, settings: CalibrationSettings, ctx: Context) -> NDArray[np.int64]:

@@ -7,7 +7,7 @@ turn stopped at its routed experts until all tokens have arrived, so that each e
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,20 +92,33 @@ class _Visit:
 
 
 class LayerStream:
-    """`results` holds what the layer before `next_layer` returned, a batch each. Set both to resume."""
+    """`results` holds what the layer before `next_layer` returned, a batch each. Set both to resume.
+
+    Each of `openers` is run as a text of one token, in batches that follow the `text_batches`.
+    """
 
     def __init__(
-        self, skeleton: Skeleton, ids: NDArray[np.int64], workers: Workers, shelf: Shelf | None = None
+        self,
+        skeleton: Skeleton,
+        ids: NDArray[np.int64],
+        workers: Workers,
+        shelf: Shelf | None = None,
+        openers: Sequence[int] = (),
     ) -> None:
         self.skeleton = skeleton
         self.workers = workers
         self.shelf = shelf or Shelf()
         self.next_layer = 0
         # Only the embedding's rows that the text uses are read, so ids become indices into those.
-        used, indices = np.unique(ids, return_inverse=True)
-        renumbered = torch.from_numpy(indices.reshape(ids.shape)).to(skeleton.device)
-        self.batches = list(renumbered.split(max(1, _TOKENS_A_BATCH // ids.shape[1])))
-        self._ids = torch.tensor(ids).to(skeleton.device).split(len(self.batches[0]))
+        used = np.union1d(ids, np.array(openers, np.int64))
+        texts = torch.tensor(ids).split(max(1, _TOKENS_A_BATCH // ids.shape[1]))
+        alone = torch.tensor(openers)[:, None].split(_TOKENS_A_BATCH) if openers else ()
+        self.text_batches, self.text_tokens = len(texts), ids.size
+        self._ids = [batch.to(skeleton.device) for batch in (*texts, *alone)]
+        self.batches = [
+            torch.from_numpy(np.searchsorted(used, batch.numpy())).to(skeleton.device)
+            for batch in (*texts, *alone)
+        ]
         self.results: list[Any] = [None] * len(self.batches)
         self.table = self._embedding_rows(used)
         self._current = threading.local()
@@ -145,7 +158,7 @@ class LayerStream:
 
     def head_inputs(self) -> Iterator[Any]:
         """What the output head multiplies, a batch at a time, once all layers have run."""
-        for batch in range(len(self.batches)):
+        for batch in range(self.text_batches):
             yield self.arguments(self.skeleton.head, batch)[0][0]
             self.shelf.rest()
 

@@ -1,7 +1,7 @@
 """Starts a stream of layers on as many threads as the memory allows."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,13 +28,19 @@ _TOKENS_IN_FLIGHT = 2048
 
 @contextmanager
 def streaming(
-    skeleton: Skeleton, ids: NDArray[np.int64], ctx: Context, *, hessians: bool, folder: Path | None = None
+    skeleton: Skeleton,
+    ids: NDArray[np.int64],
+    ctx: Context,
+    *,
+    hessians: bool,
+    folder: Path | None = None,
+    openers: Sequence[int] = (),
 ) -> Iterator[LayerStream]:
     """Hidden states that are too many for the memory go to `folder`, or else to the temporary one."""
-    affordable, on_disk = require_memory(skeleton, ids.size, hessians=hessians)
+    affordable, on_disk = require_memory(skeleton, ids.size + len(openers), hessians=hessians)
     shelf = DiskShelf(folder or Path(tempfile.gettempdir())) if on_disk else Shelf()
     with workers(min(ctx.thread_count, affordable or ctx.thread_count)) as pool:
-        yield LayerStream(skeleton, ids, pool, shelf)
+        yield LayerStream(skeleton, ids, pool, shelf, openers)
 
 
 def require_memory(skeleton: Skeleton, tokens: int, *, hessians: bool) -> tuple[int | None, int]:
