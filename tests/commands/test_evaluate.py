@@ -95,10 +95,25 @@ def test_divergence_is_what_llama_cpp_gives(family, outtype, tmp_path):
 
 
 def test_chunks_are_llama_perplexitys(files, source, text):
-    done = llama.run(
-        "llama-perplexity", "-m", files["f32"], "-f", text, "-c", 256, "-b", 256, "--chunks", 2, "-t", 1
+    command = (
+        "llama-perplexity",
+        "-m",
+        files["f32"],
+        "-f",
+        text,
+        "-c",
+        256,
+        "-b",
+        256,
+        "--chunks",
+        2,
+        "-t",
+        1,
     )
-    value, error = map(float, re.search(r"PPL = ([\d.]+) \+/- ([\d.]+)", done.stdout + done.stderr).groups())
+    # On a busy machine the program may exit before its logging thread has printed the result.
+    runs = (llama.run(*command) for _ in range(10))
+    found = (re.search(r"PPL = ([\d.]+) \+/- ([\d.]+)", done.stdout + done.stderr) for done in runs)
+    value, error = map(float, next(filter(None, found)).groups())
     score = ggufsmith.evaluate(files["f32"], source, text=text, tokens=512, context=256).scores[0]
     assert score.perplexity == pytest.approx((value, error), rel=1e-3)
 

@@ -1,6 +1,7 @@
 """Plain downloads, over HTTP and Xet, and the caches that other programs leave."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -236,7 +237,11 @@ def test_ctrl_c_ends_a_stalled_transfer_and_leaves_nothing(xet, flags, hub, fold
     output = tmp_path / "out" / "model.gguf"
     command = [sys.executable, "-m", "ggufsmith", "convert", MODEL, "--outfile", output, *flags]
     environment = os.environ | hub.environment(tmp_path / "cache") | {"HF_HUB_DOWNLOAD_TIMEOUT": "600"}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    # A shell has its background jobs ignore SIGINT, and their children inherit that.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, env=environment, stderr=subprocess.PIPE, text=True, preexec_fn=heed
+    ) as process:
         try:
             assert hub.stalled.wait(60)
             process.send_signal(signal.SIGINT)

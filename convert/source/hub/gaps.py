@@ -93,6 +93,7 @@ def check_snapshot_folder(hub_id: str, snapshot: Path, ctx: Context) -> None:
         problem = (
             f"{snapshot} is a part of {hub_id}, without {', '.join(missing)}; give {hub_id} in its place"
         )
-        if is_model and set(missing) & set(_VITAL):
+        # Programs often fetch only the files that they name, and a stop token is seldom in this one alone.
+        if is_model and set(missing) & set(_VITAL) - {"generation_config.json"}:
             raise SourceError(problem)
         ctx.note(problem)
