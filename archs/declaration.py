@@ -79,6 +79,10 @@ class Architecture:
     only_if: str | None = None
     # llama.cpp's names for some of the family's models, among which `m.architecture` chooses.
     other_names: tuple[str, ...] = ()
+    # What llama.cpp's converter calls the same model inside a multimodal one, whose model type is that name.
+    wrapped_name: str | None = None
+    # The matrices on which an adapter makes build 9222 abort.
+    unadaptable_in_9222: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,8 @@ def architecture(
     only_if: str | None = None,
     has_draft: bool = False,
     other_names: tuple[str, ...] = (),
+    wrapped_name: str | None = None,
+    unadaptable_in_9222: tuple[str, ...] = (),
 ) -> Callable[[Describe], Architecture]:
     """Makes an architecture of a function that describes its tensors.
 
@@ -156,6 +162,8 @@ def architecture(
             has_draft,
             only_if=only_if,
             other_names=other_names,
+            wrapped_name=wrapped_name,
+            unadaptable_in_9222=unadaptable_in_9222,
         )
 
     return decorate

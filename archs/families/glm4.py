@@ -38,6 +38,7 @@ class Glm4(Decoder):
     Rope(partial=0.5, width_key=True),
     replace(ATTENTION_BIAS, default=True),
     model_type="glm4",
+    unadaptable_in_9222=("attn_output", "ffn_down"),
     hub_id="zai-org/GLM-4-9B-0414",
     tokenizer=Tokenizer(
         roles={"bos": "<|endoftext|>", "unk": "<|endoftext|>", "eot": "<|user|>", "eom": "<|observation|>"}

@@ -41,6 +41,7 @@ class Glm4Moe(DeepseekMixture, AppendedMtp):
     ATTENTION_BIAS,
     Field("qk_norm", "use_qk_norm", kinds.flag, False, from_file=has_tensor("attn_q_norm.weight")),
     model_type="glm4_moe",
+    unadaptable_in_9222=("attn_output", "ffn_down", "ffn_down_shexp"),
     has_draft=True,
     hub_id="zai-org/GLM-4.5-Air",
     router=Router(SIGMOID, normalize=False, keys=ROUTING_KEYS),

@@ -42,6 +42,7 @@ _SIZES: dict[str, Any] = {
     Rope(scalings=ALL_SCALINGS, width_key=True),
     NoWindow(default=4096),
     model_type="mistral",
+    wrapped_name="mistral3",
     hub_id="mistralai/Mistral-7B-Instruct-v0.3",
     tokenizer=Tokenizer(space_prefix_key=True),
 )

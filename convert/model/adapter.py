@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ggufsmith.archs import registry
 from ggufsmith.archs.declaration import GENERAL_TYPES, Declared
 from ggufsmith.archs.view import Source, View
 from ggufsmith.base.context import Context
@@ -26,9 +27,6 @@ _NEVER_ADAPTED = re.compile(
     r"(?:^|\.)(?:attn_(?:q_a|q_b|kv_a_mqa|kv_b|k_b|v_b)|indexer|position_embd|token_types|cls|dense_\d)\."
 )
 _NOR_WITH_LATENT_ATTENTION = re.compile(r"^output\.|\.attn_q\.")
-# In these, the oldest build asks for a precise product of what an adapter has made a sum.
-_PRECISE_ARCHITECTURES = ("glm4", "glm4moe")
-_PRECISE = re.compile(r"\.(?:attn_output|ffn_down|ffn_down_shexp)\.")
 
 
 def load_adapter(source: Any, reading: SourceOptions, ctx: Context, *, fuse_gate_up: bool = False) -> Model:
@@ -38,7 +36,8 @@ def load_adapter(source: Any, reading: SourceOptions, ctx: Context, *, fuse_gate
     shapes = {leaf.name: leaf.shape for view in base.tensors.values() for leaf in view.leaves()}
     alpha = adapter.alpha()
     changes = _changes(adapter, base, patches_of(adapter, shapes, base.config["model_type"], ctx), alpha)
-    if base.architecture in _PRECISE_ARCHITECTURES and any(map(_PRECISE.search, changes)):
+    roles = [role for each in registry.named(base.architecture) for role in each.unadaptable_in_9222]
+    if any(f".{role}." in name for name in changes for role in roles):
         ctx.note(
             f"The file needs a llama.cpp newer than build {OLDEST_BUILD}, which aborts on factors for this "
             "model's o_proj or down_proj. For that build, merge the adapter with --lora."

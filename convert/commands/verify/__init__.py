@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gguf import TokenType
 
+from ggufsmith.archs import registry
 from ggufsmith.archs.config_recovery import significant_axes
 from ggufsmith.archs.declaration import GENERAL_TYPES
 from ggufsmith.archs.view import Source, View
@@ -175,12 +176,15 @@ def load_like(opened: GgufFile, source: Any, reading: SourceOptions, ctx: Contex
 
 
 def _named_like(opened: GgufFile, model: Model) -> Model:
-    """llama.cpp's converter calls Mistral Small 3.1 a mistral3, which is a llama unless its queries grow."""
-    is_wrapped = model.checkpoint and model.checkpoint.config.get("model_type") == "mistral3"
-    if not (is_wrapped and (opened.architecture, model.architecture) == ("mistral3", "llama")):
+    """llama.cpp's converter gives some models another name inside a multimodal one."""
+    config, name = model.checkpoint.config if model.checkpoint else {}, opened.architecture
+    if name is None or name == model.architecture or name != config.get("model_type"):
         return model
-    metadata = {re.sub(r"^llama\.", "mistral3.", key): value for key, value in model.metadata.items()}
-    return replace(model, architecture="mistral3", metadata=metadata)
+    if name not in (each.wrapped_name for each in registry.named(model.architecture)):
+        return model
+    prefix = re.compile(rf"^{re.escape(model.architecture)}\.")
+    metadata = {prefix.sub(f"{name}.", key): value for key, value in model.metadata.items()}
+    return replace(model, architecture=name, metadata=metadata)
 
 
 def _trimmed_like(opened: GgufFile, model: Model) -> Model:
