@@ -38,12 +38,14 @@ class Moments:
     def add(self, inputs: Any, emphasis: Any = None) -> None:
         """In the Hessian each token is scaled by its `emphasis`."""
         self.tokens += len(inputs)
-        self._squares += inputs.square().sum(0)
+        squared = inputs.square()
+        self._squares += squared.sum(0)
         if not self._full:
             return
         if emphasis is not None:
             inputs = inputs * emphasis[:, None]
-        self._energy += inputs.square().sum()
+            squared = inputs.square()
+        self._energy += squared.sum()
         self._enter(inputs)
 
     def add_openers(self, inputs: Any) -> None:
@@ -72,7 +74,8 @@ class Moments:
     def _flush(self) -> None:
         if not self._waiting:
             return
-        inputs, self._waiting = self._waiting[0] if len(self._waiting) == 1 else torch.cat(self._waiting), []
+        inputs = self._waiting[0] if len(self._waiting) == 1 else torch.cat(self._waiting)
+        self._waiting = []
         panels = [slice(start, start + _PANEL) for start in range(0, inputs.shape[1], _PANEL)]
 
         def add_block(block: tuple[slice, slice]) -> None:

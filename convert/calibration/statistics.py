@@ -72,10 +72,9 @@ class Gatherer(Observer):
 
     def finish_batch(self, batch: int, listener: Any) -> None:
         for matrices, inputs in listener.take():
-            if matrices not in self._dense and batch < self._stream.text_batches:
-                self._dense[matrices] = Moments(full=self._hessians, spread=self._stream.workers.map)
             if batch < self._stream.text_batches:
-                self._dense[matrices].add(inputs)
+                moments = Moments(full=self._hessians, spread=self._stream.workers.map)
+                self._dense.setdefault(matrices, moments).add(inputs)
             elif matrices in self._dense:
                 self._dense[matrices].add_openers(inputs)
 
@@ -89,14 +88,8 @@ class Gatherer(Observer):
         outputs = routing.hidden.new_empty(len(chosen), routing.hidden.shape[1])
         tokens = chosen[chosen < self._stream.text_tokens]
         routed = self._observe(expert, routing, tokens, weights if self._hessians else None, outputs)
-        for run in token_runs(len(chosen) - len(tokens)):
-            run, recorder = (
-                slice(run.start + len(tokens), run.stop + len(tokens)),
-                Recorder(self._wiring, expert.index),
-            )
-            outputs[run] = expert(routing.hidden[chosen[run]], recorder)
-            for matrices, inputs in recorder.take() if routed else ():
-                routed[matrices].add_openers(inputs * weights[run, None].abs().sqrt())
+        openers = slice(len(tokens), None)
+        self._observe_openers(expert, routing, chosen[openers], weights[openers], outputs[openers], routed)
         extra = self._extra_tokens(tokens, self._stream.text_tokens)
         others = self._observe(expert, routing, extra, None, None)
         found = []
@@ -121,6 +114,22 @@ class Gatherer(Observer):
                 moments = found.setdefault(matrices, Moments(full=self._hessians))
                 moments.add(inputs, None if weights is None else _emphasis(inputs, weights[run]))
         return found
+
+    def _observe_openers(
+        self,
+        expert: Expert,
+        routing: Routing,
+        tokens: Any,
+        weights: Any,
+        outputs: Any,
+        routed: dict[Matrices, Moments],
+    ) -> None:
+        """They count only for an expert that has tokens of the text."""
+        for run in token_runs(len(tokens)):
+            recorder = Recorder(self._wiring, expert.index)
+            outputs[run] = expert(routing.hidden[tokens[run]], recorder)
+            for matrices, inputs in recorder.take() if routed else ():
+                routed[matrices].add_openers(inputs * weights[run, None].abs().sqrt())
 
     def _extra_tokens(self, routed: Any, total: int) -> Any:
         """Tokens that the router sent elsewhere, evenly spread over the text."""
